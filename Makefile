@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := store sampler trainers tools
+
+.PHONY: install demo test test-slow lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[all,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/replaystore train examples/cartpole_dqn.yaml run_dir=runs/demo
+	$(BIN)/replaystore info runs/demo/store
+
+test: install
+	$(BIN)/pytest -q -n 2
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+# mypy finds the four folders under their installed names only through links.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing/replaystore
+	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typing/replaystore/$$package; done
+	$(BIN)/mypy -p replaystore
