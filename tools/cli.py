@@ -1,0 +1,62 @@
+"""The `replaystore` command."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from replaystore.store.errors import ReplayStoreError
+from replaystore.tools.terminal import console, error_console, text
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        console.print(f"replaystore {version('replaystore')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A replay buffer on disk: train from it, move data in and out, and see what it holds."""
+
+
+def _print_notice(message: str, style: str | None = None) -> None:
+    error_console.print("\n".join(text(line) for line in message.split("\n")), style=style)
+
+
+class _StderrHandler(logging.Handler):
+    """Prints through the console, so that a message does not tear a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            _print_notice(f"{record.levelname.lower()}: {record.getMessage()}", "yellow")
+        else:
+            _print_notice(record.getMessage())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("replaystore"), _StderrHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="replaystore")
+    except (ReplayStoreError, OSError) as error:
+        _print_notice(f"error: {error}", "red")
+        sys.exit(1)
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
