@@ -1,0 +1,138 @@
+"""The two commit records: the live one that processes share through a mapping, and the durable one of the last sync."""
+
+import os
+import struct
+import time
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from replaystore.store import layout as at
+from replaystore.store.errors import DamagedError
+from replaystore.store.files import flush, opened, write_at, write_atomically
+from replaystore.store.layout import State
+from replaystore.store.mapping import Access, Mapping
+
+_STATE = struct.Struct(f"<{at.STATE_WORDS}q")
+_SLOT = struct.Struct(f"<{at.STATE_WORDS + 1}q")
+_DURABLE_HEADER_WORDS = 512
+_DURABLE_BYTES = 8 * (_DURABLE_HEADER_WORDS + at.COUNTERS)
+_IN_USE, _ORIGIN, _DURABLE_CHECK = range(at.STATE_WORDS, at.STATE_WORDS + 3)
+SALVAGE = "`replaystore repair` copies what is sound into a new store"
+
+
+class Live:
+    """The words of `control/live`, or a private stand-in for them."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.words = memoryview(array)  # type: ignore[arg-type]
+        self._bytes = self.words.cast("B")
+
+    @classmethod
+    def mapped(cls, path: Path, access: Access) -> "Live":
+        mapping = Mapping(path, 8 * at.LIVE_WORDS, access) if path.exists() else None
+        if mapping is None or mapping.file_size < mapping.size:
+            raise DamagedError(f"{path} is missing or too short; {SALVAGE}")
+        return cls(mapping.array(np.int64))
+
+    @classmethod
+    def private(cls, state: State, counters: np.ndarray) -> "Live":
+        live = cls(np.zeros(at.LIVE_WORDS, np.int64))
+        live.array[at.LOW_ROW : at.FLUSHING_EPISODE + 1] = at.NOTHING_LOW
+        live.array[at.COUNTER_TABLE :] = counters
+        live.words[at.CURRENT] = state.sequence - 1
+        live.publish(state)
+        return live
+
+    def read(self) -> State:
+        """The published state. It takes no lock: a slot that is being rewritten fails its checksum, and is reread."""
+        failures = 0
+        while failures < 100:
+            sequence = self.words[at.CURRENT]
+            start = 8 * (at.SLOTS + (sequence & 1) * at.SLOT_WORDS)
+            raw = self._bytes[start : start + _SLOT.size].tobytes()
+            fields = _SLOT.unpack(raw)
+            if fields[at.SEQUENCE] == sequence and fields[-1] == zlib.crc32(raw[:-8]):
+                return tuple.__new__(State, fields[:-1])
+            if sequence == self.words[at.CURRENT]:
+                failures += 1
+                time.sleep(1e-4)
+        raise DamagedError("the store's live commit record is damaged; close it in every process, then open it again")
+
+    def publish(self, state: State) -> State:
+        """Publish a state that no row or note goes with. The caller keeps other writers out."""
+        state = state._replace(sequence=self.words[at.CURRENT] + 1)
+        start = at.SLOTS + (state.sequence & 1) * at.SLOT_WORDS
+        self.array[start : start + at.STATE_WORDS + 1] = (*state, zlib.crc32(_STATE.pack(*state)))
+        self.words[at.CURRENT] = state.sequence
+        return state
+
+    @property
+    def counters(self) -> np.ndarray:
+        return self.array[at.COUNTER_TABLE :]
+
+    def count(self, slot: int) -> int:
+        while True:
+            state = self.read()
+            counted = state.counted if state.counter == slot else self.words[at.COUNTER_TABLE + slot]
+            if self.words[at.CURRENT] == state.sequence:
+                return counted
+
+
+class Durable(NamedTuple):
+    state: State
+    counters: np.ndarray
+    in_use: bool  # somebody may have committed beyond `state`
+    origin: int  # the inode of the file that this was written to, which tells a copy of the store from the store
+
+    def encode(self) -> bytes:
+        words = np.zeros(_DURABLE_BYTES // 8, np.int64)
+        words[: _ORIGIN + 1] = (*self.state, self.in_use, self.origin)
+        words[_DURABLE_HEADER_WORDS:] = self.counters
+        words[_DURABLE_CHECK] = zlib.crc32(words.data)
+        return words.tobytes()
+
+
+def durable_slots(path: Path) -> list[Durable | None]:
+    """Both copies of the durable record; None for one that fails its checksum."""
+    content = path.read_bytes() if path.exists() else b""
+    slots: list[Durable | None] = [None, None]
+    for number in range(min(len(content) // _DURABLE_BYTES, 2)):
+        words = np.frombuffer(content, np.int64, _DURABLE_BYTES // 8, number * _DURABLE_BYTES).copy()
+        check, words[_DURABLE_CHECK] = words[_DURABLE_CHECK], 0
+        if check == zlib.crc32(words.data):
+            state = State(*words[: at.STATE_WORDS].tolist())
+            slots[number] = Durable(state, words[_DURABLE_HEADER_WORDS:], bool(words[_IN_USE]), int(words[_ORIGIN]))
+    return slots
+
+
+def read_durable(path: Path) -> Durable:
+    sound = [slot for slot in durable_slots(path) if slot is not None]
+    if not sound:
+        raise DamagedError(f"{path} is missing or damaged; {SALVAGE}")
+    newest = max(sound, key=lambda slot: slot.state.sequence)
+    return newest._replace(in_use=any(slot.in_use for slot in sound))
+
+
+def write_durable(path: Path, state: State, counters: np.ndarray, *, in_use: bool) -> None:
+    """Overwrite the two copies in turn, in place: one is always whole, and a full disk can't stop it."""
+    record = Durable(state, counters, in_use, origin_of(path)).encode()
+    order = (1, 0) if durable_slots(path)[1] is None else (0, 1)
+    with opened(path, os.O_WRONLY) as descriptor:
+        for number in order:
+            write_at(descriptor, record, number * _DURABLE_BYTES)
+            flush(descriptor)
+
+
+def origin_of(path: Path) -> int:
+    return path.stat().st_ino & at.NOTHING_LOW
+
+
+def create_records(folder: Path, state: State) -> None:
+    live = Live.private(state, np.zeros(at.COUNTERS, np.int64))
+    write_atomically(folder / "live", live.array.tobytes())
+    (folder / "durable").touch()
+    write_durable(folder / "durable", state, live.counters, in_use=False)

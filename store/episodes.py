@@ -1,0 +1,178 @@
+"""Listing and reading episodes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import numpy as np
+
+from replaystore.store import layout as at
+from replaystore.store import liveness
+from replaystore.store.errors import UnknownError, import_extra
+from replaystore.store.metadata import CONTROL
+from replaystore.store.schema import Schema
+from replaystore.store.spaces import unflatten
+from replaystore.store.values import decode_labels
+from replaystore.store.view import View
+
+Ending = Literal["terminated", "truncated", "open", "interrupted"]
+_ENDINGS: dict[int, Ending] = {at.TERMINATED: "terminated", at.TRUNCATED: "truncated", 0: "interrupted", 3: "open"}
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeInfo:
+    """An episode without its steps. `length` and `total_reward` count evicted steps too."""
+
+    id: int
+    length: int
+    total_reward: float
+    ending: Ending
+    tags: dict[str, Any]
+    seed: int | None
+    first_step: int
+    group: str | int | None
+    has_final_observation: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Episode(EpisodeInfo):
+    """An episode with the steps that are held, from `first_step` on: T + 1 observations, and T of the rest."""
+
+    observations: Any = field(repr=False)
+    actions: Any = field(repr=False)
+    rewards: np.ndarray = field(repr=False)
+    extras: dict[str, Any] = field(repr=False)
+
+
+class EpisodeList(list[EpisodeInfo]):
+    """A list of episodes that prints briefly."""
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each episode, and a column `tags.NAME` for each tag."""
+        names = [entry.name for entry in fields(EpisodeInfo) if entry.name != "tags"]
+        tags = dict.fromkeys(name for episode in self for name in episode.tags)
+        columns: dict[str, Any] = {name: [getattr(episode, name) for episode in self] for name in names}
+        columns.update({name: np.array(columns[name], object) for name in ("seed", "group")})  # never through a float
+        columns.update({f"tags.{name}": [episode.tags.get(name) for episode in self] for name in tags})
+        return import_extra("pandas", "pandas").DataFrame(columns)
+
+    def __repr__(self) -> str:
+        shown = (
+            map(repr, self)
+            if len(self) <= 10
+            else [*map(repr, self[:5]), f"... {len(self) - 10:,} more", *map(repr, self[-5:])]
+        )
+        return "[" + ",\n ".join(shown) + "]"
+
+
+class Summary:
+    """Those of some episodes that have a held transition, as arrays."""
+
+    def __init__(self, view: View, ids: np.ndarray) -> None:
+        state = view.state
+        ids = ids[(ids >= state.episode_tail) & (ids < state.episode_head)]
+        records = view.records(ids)
+        recent = (records[:, at.LAST_ROW] >= state.tail) & (records[:, at.DELETED_AT] == 0)
+        ids, records = ids[recent], records[recent]
+        last = view.chunks.take(at.INDEX, records[:, at.LAST_ROW])
+        if (wrong := last[:, at.EPISODE] != ids).any():
+            raise view.damaged(f"episode {ids[wrong][0]}")
+        held = last[:, at.PREV] >= state.tail
+        self.view, self.ids, self.records, self.last = view, ids[held], records[held], last[held]
+
+        self.first_rows = self.records[:, at.FIRST_ROW].copy()
+        self.first_steps = np.zeros(len(self.ids), np.int64)
+        if (cut := self.first_rows < state.tail).any():
+            self.first_rows[cut] = view.find_rows(self.ids[cut], last=False)
+            self.first_steps[cut] = view.chunks.take(at.INDEX, self.first_rows[cut])[:, at.STEP]
+
+    def endings(self, *, frozen: bool = False) -> list[Ending]:
+        codes = self.last[:, at.INFO] & at.ENDED
+        codes = np.where(
+            (codes == 0) & (self.records[:, at.ENDED_AT] != 0), self.records[:, at.ENDING] & at.ENDED, codes
+        )
+        tokens = np.where(codes == 0, self.records[:, at.WRITER], 0)
+        for token in () if frozen else np.unique(tokens[tokens > 0]).tolist():
+            if liveness.is_alive(self.view.chunks.root / CONTROL, token):
+                codes[tokens == token] = 3
+        return [_ENDINGS[code] for code in codes.tolist()]
+
+    def payloads(self) -> Iterable[bytes]:
+        positions = self.records[:, at.LAST_NOTE]
+        if len(positions) < 64:
+            return [self.view.note(position)[1] for position in positions.tolist()]
+        start = max(int(positions.min()), self.view.state.note_tail)
+        words = self.view.chunks.read(at.NOTES, start, self.view.state.note_head)
+        places = positions - start
+        if (places < 0).any() or (places + at.NOTE_WORDS > len(words)).any():
+            raise self.view.damaged("the table of episodes")
+        content, spans = (
+            words.tobytes(),
+            zip((8 * (places + at.NOTE_WORDS)).tolist(), words[places + at.NOTE_SIZE].tolist(), strict=True),
+        )
+        return [content[begin : begin + size] for begin, size in spans]
+
+    def infos(self, *, frozen: bool = False) -> list[EpisodeInfo]:
+        """`frozen` is for a snapshot, in which nobody is writing."""
+        try:
+            labels = [decode_labels(payload) for payload in self.payloads()]
+        except (ValueError, TypeError, RecursionError):
+            raise self.view.damaged("an episode's tags") from None
+        columns = zip(
+            self.ids.tolist(),
+            self.last[:, at.STEP].tolist(),
+            self.view.chunks.take(at.RETURNS, self.records[:, at.LAST_ROW]).tolist(),
+            self.endings(frozen=frozen),
+            labels,
+            self.first_steps.tolist(),
+            (self.last[:, at.INFO] & at.NO_OBSERVATION == 0).tolist(),
+            strict=True,
+        )
+        return [
+            EpisodeInfo(id, length, total, ending, label["tags"], label["seed"], first, label["group"], whole)
+            for id, length, total, ending, label, first, whole in columns
+        ]
+
+    def rows(self, place: int) -> np.ndarray:
+        """The held rows of one episode, in order."""
+        first, last = int(self.first_rows[place]), int(self.records[place, at.LAST_ROW])
+        count = int(self.last[place, at.STEP] - self.first_steps[place]) + 1
+        if count == last - first + 1 and first >= self.view.state.tail:
+            return np.arange(first, last + 1)
+        if last - first < 64 * count + 4096:  # few streams interleave, so a scan is quick, and needs no Numba
+            rows = first + np.flatnonzero(
+                self.view.chunks.read(at.INDEX, first, last + 1)[:, at.EPISODE] == self.ids[place]
+            )
+        else:
+            from replaystore.store.links import rows_before
+
+            rows = np.empty(max(count, 0), np.int64)
+            rows = rows[rows_before(self.view.chunks.table, self.view.words, last, rows) :]
+        if len(rows) != count:
+            raise self.view.damaged(f"episode {self.ids[place]}")
+        return rows
+
+
+def summarise_all(view: View) -> Summary:
+    return Summary(view, np.arange(view.state.episode_tail, view.state.episode_head))
+
+
+def summarise(view: View, ids: Iterable[int]) -> Summary:
+    """These episodes, each once. One that isn't held is refused."""
+    wanted = list(ids)
+    for id in wanted:
+        if isinstance(id, bool) or not isinstance(id, int | np.integer) or not 0 <= id < view.state.episode_head:
+            raise UnknownError(f"{view.chunks.root} has no episode {id!r:.80}; episodes() lists those that it has")
+    summary = Summary(view, np.unique(np.array(wanted, np.int64)))
+    if gone := set(wanted) - set(summary.ids.tolist()):
+        raise UnknownError(f"episode {min(gone)} of {view.chunks.root} has been evicted or deleted")
+    return summary
+
+
+def with_steps(view: View, schema: Schema, info: EpisodeInfo, rows: np.ndarray) -> Episode:
+    observations = unflatten(schema.observation_space, (view.values(column, rows) for column in schema.obs))
+    actions = unflatten(schema.action_space, (view.values(column, rows[1:]) for column in schema.action))
+    extras = unflatten(schema.extra_spaces, (view.values(column, rows[1:]) for column in schema.extras))
+    attributes = {entry.name: getattr(info, entry.name) for entry in fields(EpisodeInfo)}
+    rewards = view.chunks.take(at.REWARDS, rows[1:])
+    return Episode(**attributes, observations=observations, actions=actions, rewards=rewards, extras=extras)

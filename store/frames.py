@@ -1,0 +1,102 @@
+"""Compressed columns: one Blosc frame a row, appended in place to Zarr shards."""
+
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numcodecs import blosc
+
+from replaystore.store.chunks import Chunks, chunk_path
+from replaystore.store.control import SALVAGE
+from replaystore.store.errors import DamagedError
+from replaystore.store.files import opened, write_at
+from replaystore.store.layout import SHARD_ENTRY_BYTES
+from replaystore.store.mapping import Mapping
+from replaystore.store.schema import Array, Column
+
+_ENTRY = struct.Struct("<QQ")
+_LEVELS = {"lz4": 9, "zstd": 3}
+
+
+def encode(array: Array, frame: np.ndarray) -> bytes:
+    shuffle = blosc.NOSHUFFLE if array.dtype.itemsize == 1 else blosc.SHUFFLE
+    return blosc.compress(np.ascontiguousarray(frame), array.codec.encode(), _LEVELS[array.codec], shuffle)
+
+
+def append(root: Path, array: Array, frames: list[tuple[int, bytes]]) -> None:
+    """Write the frames of consecutive uncommitted rows. The caller holds the commit lock."""
+    for chunk in array.chunks(frames[0][0], frames[-1][0] + 1):
+        first = chunk << array.shift
+        inside = frames[max(first - frames[0][0], 0) : first + array.chunk_rows - frames[0][0]]
+        with opened(chunk_path(root, array, chunk), os.O_WRONLY) as shard:
+            offset = end = os.lseek(shard, 0, os.SEEK_END)
+            entries = []
+            for _, frame in inside:
+                entries.append(_ENTRY.pack(end, len(frame)))
+                end += len(frame)
+            write_at(shard, b"".join([frame for _, frame in inside]), offset)
+            write_at(shard, b"".join(entries), (inside[0][0] - first) * SHARD_ENTRY_BYTES)
+
+
+def discard_from(root: Path, array: Array, chunk: int, head: int) -> None:
+    """Take what a killed commit left out of a shard: its index entries from row `head` on, and their bytes."""
+    kept = max(head - (chunk << array.shift), 0) * SHARD_ENTRY_BYTES
+    with opened(chunk_path(root, array, chunk), os.O_RDWR) as shard:
+        index = os.pread(shard, array.chunk_bytes, 0)
+        if index[kept:].strip(b"\xff"):
+            write_at(shard, b"\xff" * (array.chunk_bytes - kept), kept)
+        entries = np.frombuffer(index[:kept], np.uint64).reshape(-1, 2)
+        end = max(int(entries.sum(axis=1).max(initial=0)), array.chunk_bytes)
+        if end < os.fstat(shard).st_size:
+            os.ftruncate(shard, end)
+
+
+def _reaches(mapping: Mapping, end: int) -> bool:
+    if end > mapping.file_size:
+        try:
+            mapping.file_size = mapping.path.stat().st_size
+        except FileNotFoundError:  # evicted since it was mapped, so its size can't be asked
+            return end <= mapping.size
+    return end <= min(mapping.file_size, mapping.size)
+
+
+class FrameReader:
+    """Reads one compressed column. A frame's checksum is checked before Blosc sees it, as Blosc trusts its input."""
+
+    def __init__(self, chunks: Chunks, column: Column) -> None:
+        self._chunks, self._column, self._array = chunks, column, column.values
+        self._slot = chunks.arrays.index(column.values)
+
+    def stored(self, row: int, checksum: int) -> memoryview | None:
+        """A row's compressed bytes, or None if they aren't sound."""
+        chunk, place = divmod(row, self._array.chunk_rows)
+        mapping, content = self._chunks.mapped(self._slot, chunk)
+        shard = content.data
+        offset, size = _ENTRY.unpack_from(shard, place * SHARD_ENTRY_BYTES)
+        if not size or not _reaches(mapping, offset + size):
+            return None
+        frame = shard[offset : offset + size]
+        return frame if zlib.crc32(frame) == checksum else None
+
+    def first_unsound(self, start: int, stop: int) -> int:
+        checksums = self._chunks.read(self._column.slot, start, stop).tolist()
+        return next((row for row, crc in enumerate(checksums, start) if self.stored(row, crc) is None), stop)
+
+    def read(self, rows: np.ndarray, checksums: np.ndarray) -> np.ndarray:
+        """The frames of `rows`, zeros where a row is negative. A row that is named twice is decoded once."""
+        result = np.empty((rows.size, *self._array.shape), self._array.dtype)
+        targets = result.reshape(rows.size, self._array.width // result.itemsize)
+        decoded: dict[int, np.ndarray] = {}
+        for target, row, checksum in zip(targets, rows.ravel().tolist(), checksums.ravel().tolist(), strict=True):
+            if row < 0:
+                target[...] = 0
+            elif row in decoded:
+                target[...] = decoded[row]
+            elif (frame := self.stored(row, checksum)) is not None:
+                blosc.decompress(frame, target)
+                decoded[row] = target
+            else:
+                raise DamagedError(f"row {row} of {self._chunks.root / self._array.name} is damaged; {SALVAGE}")
+        return result.reshape(*rows.shape, *self._array.shape)

@@ -1,0 +1,197 @@
+"""One process's handle on a store's files: it opens them, and follows the commits of every process."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from replaystore.store import layout as at
+from replaystore.store.chunks import Chunks
+from replaystore.store.control import Durable, Live, origin_of, read_durable
+from replaystore.store.errors import BusyError, DamagedError, StateError
+from replaystore.store.files import disk_errors
+from replaystore.store.layout import State
+from replaystore.store.locks import FileLock, Mutex
+from replaystore.store.mapping import Access
+from replaystore.store.metadata import CONTROL
+from replaystore.store.schema import Schema
+from replaystore.store.view import View
+
+COMMIT_TIMEOUT = 15.0
+SYNC_TIMEOUT = 60.0
+OPEN_TIMEOUT = 60.0
+
+Result = TypeVar("Result")
+_every_log: "weakref.WeakSet[Log]" = weakref.WeakSet()
+
+
+class Log:
+    """Every writable Log holds the presence lock, shared. An opener that finds nobody present can't trust the live
+    record, as the machine may have lost power since, so it starts from the durable record and recovers.
+
+    A read-only opener does that in private memory, and moves to the live record once a writable opener has set it up.
+    """
+
+    def __init__(self, root: Path, schema: Schema, *, readonly: bool) -> None:
+        self.root, self.schema, self.readonly = root, schema, readonly
+        self.control = root / CONTROL
+        self.frozen: State | None = None  # a snapshot's state, shown in place of the latest
+        self.closed = False
+        with disk_errors(root):
+            self.shared = self.live = Live.mapped(self.control / "live", Access.READ if readonly else Access.WRITE)
+        self._generation = 0
+        self._view: View | None = None
+        self._latest: tuple[Chunks | None, tuple[int, ...]] = (None, ())  # one attribute, as threads race for it
+        self._presence = FileLock(self.control / "presence.lock", create=not readonly)
+        self._reset_locks()
+        self.attach()
+        _every_log.add(self)
+
+    def _reset_locks(self) -> None:
+        self.pid, self.attached = os.getpid(), False
+        self.commit_lock = self._mutex("commit.lock", COMMIT_TIMEOUT, at.COMMIT_PID)
+        self.sync_lock = self._mutex("sync.lock", SYNC_TIMEOUT, at.SYNC_PID)
+
+    def _mutex(self, name: str, timeout: float, word: int) -> Mutex:
+        return Mutex(self.control / name, timeout, self.shared.words[word : word + 1])
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[bool]:
+        """Keep other openers and closers out, and tell whether no other writable Log is present."""
+        door = FileLock(self.control / "open.lock", create=not self.readonly)
+        try:
+            if not door.acquire(OPEN_TIMEOUT):
+                raise BusyError(
+                    f"process {self.shared.words[at.OPEN_PID]} has been opening or closing {self.root} for "
+                    f"{OPEN_TIMEOUT:g} s; it may be stopped, so continue it or kill it"
+                )
+            if not self.readonly:
+                self.shared.words[at.OPEN_PID] = self.pid
+            self.attached = False
+            self._presence.close()
+            yield self._presence.try_acquire()
+        finally:
+            if not self.attached:
+                self._presence.close()
+            door.close()
+
+    def attach(self) -> None:
+        with disk_errors(self.root):
+            if self.readonly:
+                self._attach_reader()
+            else:
+                self._attach_writer()
+
+    def _needs_recovery(self, durable: Durable) -> bool:
+        return durable.in_use or durable.origin != origin_of(self.control / "durable")
+
+    def _attach_writer(self, *, compiled: bool = False) -> None:
+        from replaystore.store import recovery
+
+        with self.opening() as alone:
+            durable = read_durable(self.control / "durable") if alone else None
+            ready = compiled or durable is None or not self._needs_recovery(durable)
+            if ready:
+                if durable is not None:
+                    recovery.start_generation(self, durable, recover=self._needs_recovery(durable))
+                self.attached = self._presence.acquire(OPEN_TIMEOUT, shared=True)
+        if not ready:
+            recovery.compile_kernels()  # outside the lock, as it can take seconds
+            self._attach_writer(compiled=True)
+
+    def _attach_reader(self) -> None:
+        try:
+            with self.opening() as alone:
+                generation = self.shared.words[at.GENERATION]
+        except BusyError:
+            raise
+        except OSError:  # the file system has no locks for readers, as NFS hasn't, or a copy left the lock files out
+            alone, generation = True, self.shared.words[at.GENERATION]
+        if not alone:
+            return
+        self._generation = generation
+        try:
+            durable = read_durable(self.control / "durable")
+            if self._needs_recovery(durable):
+                from replaystore.store import recovery
+
+                self.live, chunks = recovery.recover_privately(self, durable)
+                self._latest = (chunks, ())
+            else:
+                self.live = Live.private(durable.state, durable.counters)
+        except DamagedError:
+            if self.shared.words[at.GENERATION] == generation:  # otherwise a writer came, and has recovered it
+                raise
+
+    def freeze(self, state: State) -> None:
+        self.frozen, self._view = state, None
+
+    def state(self) -> State:
+        if self.frozen is not None:
+            return self.frozen
+        if self.live is not self.shared and self.shared.words[at.GENERATION] != self._generation:
+            self._view, self._latest, self.live = None, (None, ()), self.shared
+        return self.live.read()
+
+    def view(self) -> View:
+        """The latest commit. The same object comes back for as long as nothing changes."""
+        view = self._view
+        if view is not None and self.live is self.shared and view.state.sequence == self.live.words[at.CURRENT]:
+            return view
+        if self.closed:
+            raise StateError(f"the store {self.root} is closed; open it again")
+        state = self.state()
+        if view is None or self._view is None or view.state.sequence != state.sequence:
+            view = self._view = View(state, self._chunks_for(state))
+        return view
+
+    def _chunks_for(self, state: State) -> Chunks:
+        (chunks, known), shift, arrays = self._latest, self.schema.least_shift, self.schema.arrays
+        limits = (
+            state.tail >> shift, (state.head - 1) >> shift, state.tail == state.head,
+            state.episode_tail, (state.episode_head - 1) >> arrays[at.EPISODES].shift,
+            state.note_tail, (state.note_head - 1) >> arrays[at.NOTES].shift,
+            state.episode_tail == state.episode_head, state.note_tail == state.note_head,
+        )  # fmt: skip
+        if chunks is None or limits != known:
+            ranges = [array.chunks(*array.span(state)) for array in arrays]
+            if chunks is None or ranges != chunks.ranges:
+                chunks = Chunks(self.root, arrays, ranges, Access.READ, chunks)
+            self._latest = (chunks, limits)
+        return chunks
+
+    def read(self, reader: Callable[[View], Result]) -> Result:
+        """Run `reader` on the latest commit, and again if a chunk was evicted before it could be mapped."""
+        while True:
+            view = self.view()
+            try:
+                return reader(view)
+            except DamagedError:
+                if self.view().chunks is view.chunks:
+                    raise
+
+    def mapped_view(self) -> View:
+        """The latest commit with every chunk mapped, as kernels need it."""
+        view = self.view()
+        return view if "table" in view.chunks.__dict__ else self.read(_map_all)
+
+    def close(self) -> None:
+        self.closed, self.attached, self._view, self._latest = True, False, None, (None, ())
+        self._presence.close()
+        self.commit_lock.close()
+        self.sync_lock.close()
+
+
+def _map_all(view: View) -> View:
+    _ = view.chunks.table
+    return view
+
+
+def _after_fork() -> None:
+    for log in list(_every_log):
+        log._reset_locks()
+
+
+os.register_at_fork(after_in_child=_after_fork)

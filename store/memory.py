@@ -1,0 +1,164 @@
+"""Raw memory for kernels: the only Numba intrinsics, and the lookup of a row's address.
+
+Nothing here checks bounds. A kernel checks every number that came from disk before it asks for its address.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, register_jitable
+
+from replaystore.store.layout import (
+    CHUNKS_AT,
+    EPISODE_WORDS,
+    EPISODES,
+    HEADER_WORDS,
+    INDEX,
+    NOTES,
+    ROW_WORDS,
+    SHIFT,
+    START,
+    STOP,
+    WIDTH,
+)
+
+Words = np.ndarray
+_BYTES = ir.IntType(8).as_pointer()
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}  # kernels allocate nothing, so count no references
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no folder for the cache is writable
+        return numba.njit(**_OPTIONS)(function)
+
+
+def inner(function: Callable[..., Any], **options: bool) -> Any:
+    """Compile a function that only kernels call. Constant arguments are widened, or each would compile it again."""
+    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS, **options)(function)
+
+
+def small(function: Callable[..., Any]) -> Any:
+    """The same, for one that must melt into its caller's loop."""
+    return inner(function, forceinline=True)
+
+
+# Numba lets a function return an array only with reference counting on. These arrays have no owner, so it costs nothing.
+view = register_jitable(no_cfunc_wrapper=True, forceinline=True, error_model="numpy", _nrt=True)
+
+
+def _as_array(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array = context.make_array(signature.return_type)(context, builder)
+    element = context.get_data_type(signature.return_type.dtype)
+    size = context.get_constant(types.intp, context.get_abi_sizeof(element))
+    data = builder.inttoptr(values[0], element.as_pointer())
+    context.populate_array(array, data=data, shape=[values[1]], strides=[size], itemsize=size, meminfo=None)
+    return array._getvalue()
+
+
+@intrinsic
+def words(context: Any, address: Any, count: Any) -> Any:
+    return types.int64[::1](types.int64, types.int64), _as_array
+
+
+@intrinsic
+def reals(context: Any, address: Any, count: Any) -> Any:
+    return types.float64[::1](types.int64, types.int64), _as_array
+
+
+@intrinsic
+def octets(context: Any, address: Any, count: Any) -> Any:
+    return types.uint8[::1](types.int64, types.int64), _as_array
+
+
+@intrinsic
+def start_of(context: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, ir.IntType(64))
+
+    return types.int64(array), generate
+
+
+@intrinsic
+def fence(context: Any) -> Any:
+    """Neither the compiler nor the processor moves a write before an earlier write, or a read before a read."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("acq_rel")
+
+    return types.void(), generate
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, int32, int32, int32])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(call, [builder.inttoptr(values[0], _BYTES), int32(0), int32(3), int32(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy(context: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        to, start = (builder.inttoptr(value, _BYTES) for value in values[:2])
+        cgutils.raw_memcpy(builder, to, start, values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def clear(context: Any, target: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(values[0], _BYTES), values[1], 0)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def unaligned_word(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], ir.IntType(64).as_pointer()), align=1)
+
+    return types.int64(types.int64), generate
+
+
+@view
+def header(table: Words, array: int) -> Words:
+    return words(start_of(table) + 8 * (1 + array * HEADER_WORDS), HEADER_WORDS)
+
+
+@small
+def is_mapped(table: Words, array: int, row: int) -> bool:
+    return header(table, array)[START] <= row < header(table, array)[STOP]
+
+
+@small
+def address(table: Words, array: int, row: int) -> int:
+    fields = header(table, array)
+    chunk = table[np.uint64(fields[CHUNKS_AT] + (row >> fields[SHIFT]))]
+    return chunk + (row & ((1 << fields[SHIFT]) - 1)) * fields[WIDTH]
+
+
+@view
+def index_row(table: Words, row: int) -> Words:
+    return words(address(table, INDEX, row), ROW_WORDS)
+
+
+@view
+def episode_record(table: Words, episode: int) -> Words:
+    return words(address(table, EPISODES, episode), EPISODE_WORDS)
+
+
+@view
+def note_word(table: Words, position: int) -> Words:
+    """One word as an array of one, since a note may straddle two chunks."""
+    return words(address(table, NOTES, position), 1)

@@ -1,0 +1,131 @@
+"""The files of priority sets: their layout, and listing, reading, copying and deleting them.
+
+A file is a header, a ring of leaves, then the inner nodes of a sum tree and of a minimum tree. The transition that
+starts at row r has leaf r modulo the ring's size. A leaf is priority ** alpha; it is negative while its sampler can't
+draw the transition, and 0 where there is none. Leaves are the truth, and inner nodes can always be rebuilt from them.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+
+from replaystore.store import layout as at
+from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownError
+from replaystore.store.files import disk_errors, flush, replacing, sync_folder, write_at
+from replaystore.store.locks import FileLock
+from replaystore.store.mapping import Access, Mapping
+from replaystore.store.metadata import CONTROL
+from replaystore.store.values import file_name
+from replaystore.store.view import View
+
+FAN_OUT = 16
+MIN_LEAVES = 1024
+
+# The header. Rows [TAIL, CURSOR) have been taken in. The last two are float64.
+LEAVES, TAIL, CURSOR, EPOCH, CLOSED_WITH, ALPHA, LARGEST = range(7)
+HEADER_WORDS = 512
+
+
+def level_sizes(leaves: int) -> list[int]:
+    """How many nodes each level has, from the leaves to the one whose 16 nodes make up the root."""
+    sizes = [leaves]
+    while sizes[-1] > FAN_OUT:
+        sizes.append(max(sizes[-1] // FAN_OUT, FAN_OUT))
+    return sizes
+
+
+def file_words(leaves: int) -> int:
+    return HEADER_WORDS + 2 * sum(level_sizes(leaves)) - leaves
+
+
+def path_of(control: Path, name: str) -> Path:
+    return control / f"{file_name(name, 'a priority set')}.priorities"
+
+
+def names(control: Path) -> list[str]:
+    return sorted(unquote(path.name.removesuffix(".priorities")) for path in control.glob("*.priorities"))
+
+
+def _existing(control: Path, name: str) -> Path:
+    if not (path := path_of(control, name)).exists():
+        raise UnknownError(f"{control.parent} has no priority set {name!r}; it has {names(control)}")
+    return path
+
+
+def own(control: Path, name: str) -> FileLock:
+    """One live sampler owns a name. The lock's file stays, so that two owners can never lock different files."""
+    lock = FileLock(path_of(control, name).with_suffix(".owner"))
+    with disk_errors(control):
+        if not lock.acquire(0.2):
+            lock.close()
+            raise BusyError(
+                f"the priority set {name!r} of {control.parent} belongs to a live sampler; "
+                "close that one, or use another name"
+            )
+    return lock
+
+
+def map_file(path: Path, access: Access) -> Mapping:
+    """Map a set whose header has been checked against the file's size."""
+    with disk_errors(path):
+        size = path.stat().st_size
+        mapping = Mapping(path, size, access) if size >= 8 * HEADER_WORDS and size % 8 == 0 else None
+    if mapping is not None and mapping.file_size >= size:
+        leaves, (alpha, largest) = int(mapping.array(np.int64)[LEAVES]), mapping.array(np.float64)[ALPHA : LARGEST + 1]
+        sized = leaves >= MIN_LEAVES and leaves & (leaves - 1) == 0 and size == 8 * file_words(leaves)
+        if sized and 0 <= alpha < np.inf and 0 < largest < np.inf:
+            return mapping
+    raise DamagedError(f"{path} is damaged; delete that priority set, and a sampler will start it afresh")
+
+
+def read(view: View, name: str) -> dict[str, np.ndarray]:
+    """Transitions that the set's sampler hasn't taken in yet are left out."""
+    mapping = map_file(_existing(view.chunks.root / CONTROL, name), Access.READ)
+    header, reals, state = mapping.array(np.int64), mapping.array(np.float64), view.state
+    first = max(state.tail, int(header[TAIL]))
+    index = view.chunks.read(at.INDEX, first, min(state.head, int(header[CURSOR])))
+    index = index[index[:, at.PREV] >= first]
+    masses = reals[HEADER_WORDS + (index[:, at.PREV] & (header[LEAVES] - 1))]
+    drawable = (masses > 0) & (masses < np.inf)
+    if state.deleted_below > state.tail:
+        ids = np.arange(state.episode_tail, state.episode_head)
+        drawable &= ~np.isin(index[:, at.EPISODE], ids[view.records(ids)[:, at.DELETED_AT] != 0])
+    index, masses = index[drawable], masses[drawable]
+    return {
+        "id": index[:, at.INFO] >> at.EPOCH_SHIFT << at.ROW_BITS | index[:, at.PREV],
+        "episode_id": index[:, at.EPISODE].copy(),
+        "t": index[:, at.STEP] - 1,
+        "priority": masses ** (1 / reals[ALPHA]) if reals[ALPHA] else masses,
+        "probability": masses / (masses.sum() or 1),
+    }
+
+
+@contextlib.contextmanager
+def _owning(control: Path, name: str) -> Iterator[None]:
+    with contextlib.closing(own(control, name)), disk_errors(control):
+        yield
+        sync_folder(control)
+
+
+def copy(control: Path, name: str, new_name: str) -> None:
+    """The set may be in use: a copy is marked as not closed, so its inner nodes are rebuilt when it is opened."""
+    source, target = _existing(control, name), path_of(control, new_name)
+    with _owning(control, new_name):
+        if target.exists():
+            raise InvalidError(f"{control.parent} has a priority set {new_name!r} already; delete it first")
+        with replacing(target) as descriptor, source.open("rb") as old:
+            with os.fdopen(descriptor, "wb", closefd=False) as new:
+                shutil.copyfileobj(old, new)
+            write_at(descriptor, bytes(8), 8 * CLOSED_WITH)
+            flush(descriptor)
+
+
+def delete(control: Path, name: str) -> None:
+    path = _existing(control, name)
+    with _owning(control, name):
+        path.unlink(missing_ok=True)

@@ -1,0 +1,56 @@
+"""A snapshot is a saved state. Chunks that it holds are not unlinked."""
+
+import json
+import zlib
+from pathlib import Path
+from urllib.parse import unquote
+
+from replaystore.store.errors import DamagedError, UnknownError
+from replaystore.store.files import disk_errors, sync_folder, write_atomically
+from replaystore.store.layout import State
+from replaystore.store.metadata import read_json
+from replaystore.store.values import file_name
+
+
+def path_of(control: Path, name: str) -> Path:
+    return control / f"{file_name(name, 'a snapshot')}.snapshot"
+
+
+def names(control: Path) -> list[str]:
+    return sorted(unquote(path.name.removesuffix(".snapshot")) for path in control.glob("*.snapshot"))
+
+
+def _existing(control: Path, name: str) -> Path:
+    if not (path := path_of(control, name)).exists():
+        raise UnknownError(f"{control.parent} has no snapshot {name!r}; it has {names(control)}")
+    return path
+
+
+def _checksum(state: State) -> int:
+    return zlib.crc32(json.dumps(list(state)).encode())
+
+
+def save(control: Path, name: str, state: State) -> None:
+    content = json.dumps({"state": state._asdict(), "crc32": _checksum(state)}, indent=1)
+    write_atomically(path_of(control, name), content.encode())
+
+
+def load(control: Path, name: str) -> State:
+    entry = read_json(path := _existing(control, name))
+    try:
+        state = State(**entry["state"])
+        if entry["crc32"] == _checksum(state):
+            return state
+    except (KeyError, TypeError):
+        pass
+    raise DamagedError(f"{path} is damaged; drop the snapshot")
+
+
+def states(control: Path) -> list[State]:
+    return [load(control, name) for name in names(control)]
+
+
+def drop(control: Path, name: str) -> None:
+    with disk_errors(control):
+        _existing(control, name).unlink()
+        sync_folder(control)

@@ -1,0 +1,132 @@
+"""Gymnasium spaces as trees of array leaves, and as JSON."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaystore.store.errors import InvalidError
+
+MAX_DEPTH = 32
+
+Key = str | int
+
+
+class Leaf(NamedTuple):
+    """One array of a nested space, and the keys and positions that lead to it."""
+
+    keys: tuple[Key, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def label(self, root: str) -> str:
+        return root + "".join(f"[{key!r}]" for key in self.keys)
+
+
+def _children(space: Space) -> Iterable[tuple[Key, Space]] | None:
+    if isinstance(space, spaces.Dict):
+        return space.spaces.items()
+    return enumerate(space.spaces) if isinstance(space, spaces.Tuple) else None
+
+
+def leaves(space: Space, keys: tuple[Key, ...] = ()) -> list[Leaf]:
+    """The arrays of a space, depth first. Refuses a space that can't be stored."""
+    if len(keys) > MAX_DEPTH:
+        raise InvalidError(f"a space may be nested {MAX_DEPTH} deep at most; flatten it")
+    if not all(type(key) in (str, int) for key in keys):
+        raise InvalidError(f"the keys of a Dict space must be text or integers, not {keys[-1]!r}")
+    if (children := _children(space)) is not None:
+        return [leaf for key, child in children for leaf in leaves(child, (*keys, key))]
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise InvalidError(
+            f"{space!r} can't be stored; use Box, Discrete, MultiDiscrete, MultiBinary, or Dict and Tuple of those"
+        )
+    dtype = np.dtype(space.dtype)
+    if dtype.itemsize > 8 or not dtype.isnative or 0 in space.shape:
+        raise InvalidError(f"{space!r} can't be stored: it needs at least one value, in a native type of up to 64 bits")
+    return [Leaf(keys, tuple(int(size) for size in space.shape), dtype)]
+
+
+def flatten(space: Space, value: Any, label: str = "value") -> list[Any]:
+    """The parts of a nested value, in the order of `leaves`. Missing and unknown keys are refused."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+            found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+            raise InvalidError(f"{label} must be a dict with the keys {list(space.spaces)}, not {found}")
+    elif isinstance(space, spaces.Tuple):
+        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space.spaces):
+            raise InvalidError(f"{label} must be a tuple of {len(space.spaces)} parts, as its space is")
+    else:
+        return [value]
+    return [part for key, child in _children(space) or () for part in flatten(child, value[key], f"{label}[{key!r}]")]
+
+
+def unflatten(space: Space, parts: Iterable[Any]) -> Any:
+    """The inverse of `flatten`. An iterator is left just past the parts that the space takes."""
+    remaining: Iterator[Any] = iter(parts)
+    if isinstance(space, spaces.Dict):
+        return {key: unflatten(child, remaining) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple([unflatten(child, remaining) for child in space.spaces])
+    return next(remaining)
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    flat = bound.ravel()
+    numbers = (flat[:1] if (flat == flat[0]).all() else flat).tolist()
+    return [number if np.isfinite(number) else str(number) for number in numbers]  # JSON has no infinity
+
+
+def _bound_from_json(numbers: list[Any], shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    flat = np.array([float(number) if isinstance(number, str) else number for number in numbers], dtype)
+    return np.full(shape, flat[0]) if len(flat) == 1 else flat.reshape(shape)
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": [[key, to_json(child)] for key, child in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [to_json(child) for child in space.spaces]}
+    (leaf,) = leaves(space)
+    array = {"shape": list(leaf.shape), "dtype": leaf.dtype.name}
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", **array, "low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", **array, "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", **array, "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    return {"type": "MultiBinary", **array}
+
+
+def from_json(entry: Mapping[str, Any]) -> Space:
+    match entry["type"]:
+        case "Dict":
+            return spaces.Dict([(key, from_json(child)) for key, child in entry["spaces"]])
+        case "Tuple":
+            return spaces.Tuple([from_json(child) for child in entry["spaces"]])
+        case "Box":
+            shape, dtype = tuple(entry["shape"]), entry["dtype"]
+            low, high = (_bound_from_json(entry[side], shape, dtype) for side in ("low", "high"))
+            return spaces.Box(low, high, shape, dtype)
+        case "Discrete":
+            narrow = {} if entry["dtype"] == "int64" else {"dtype": entry["dtype"]}
+            return spaces.Discrete(entry["n"], start=entry["start"], **narrow)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(entry["nvec"], entry["dtype"], start=entry["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(entry["shape"][0] if len(entry["shape"]) == 1 else entry["shape"])
+    raise InvalidError(f"unknown kind of space {entry['type']!r}")
+
+
+def same_space(one: Space, other: Space) -> bool:
+    """Exact equality, bounds included. The order of a Dict's keys doesn't matter, since values are read by key."""
+    mine, theirs = _children(one), _children(other)
+    if mine is None or theirs is None:
+        return to_json(one) == to_json(other)
+    left, right = dict(mine), dict(theirs)
+    return (
+        isinstance(one, spaces.Dict) == isinstance(other, spaces.Dict)
+        and left.keys() == right.keys()
+        and all(same_space(child, right[key]) for key, child in left.items())
+    )

@@ -1,0 +1,335 @@
+"""The store, as users hold it."""
+
+import atexit
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from replaystore.store import budget, counters, creation, liveness, priorities, schema, snapshots, syncing
+from replaystore.store.episodes import Episode, EpisodeList, summarise, summarise_all, with_steps
+from replaystore.store.errors import DiskError, InvalidError, ReadOnlyError, ReplayStoreError, StateError
+from replaystore.store.files import FULL, disk_errors, folder_bytes
+from replaystore.store.layout import ROW_MASK, State
+from replaystore.store.log import Log
+from replaystore.store.metadata import CONTROL, derived_arrays, read_schema
+from replaystore.store.values import encode_labels, plain_tags, whole_number
+from replaystore.store.view import View
+
+if TYPE_CHECKING:  # these import Numba, which a reader may never need
+    from replaystore.store.appender import Appender
+    from replaystore.store.writer import VectorWriter, Writer
+
+Tags = Mapping[str, Any] | None
+_every_store: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+def _bound(value: int | None, label: str) -> int:
+    return 0 if value is None else whole_number(value, label, most=ROW_MASK if label == "capacity" else 1 << 62)
+
+
+def _listed(ids: int | Iterable[int]) -> list[int]:
+    return list(ids) if isinstance(ids, Iterable) else [ids]
+
+
+class Store:
+    """Episodes on disk. Any number of threads and processes on one host may open one path, and write and read at once.
+
+    With spaces, this creates the store if the path is vacant. Whatever is given must match an existing store.
+    `capacity` counts transitions and `max_bytes` the folder's size; past either, the oldest transitions are evicted.
+    `extras` declares more columns. `codecs` maps a column, such as "obs" or "obs.camera", to "raw", "lz4" or "zstd";
+    without an entry, images get "lz4" and the rest "raw".
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        *,
+        capacity: int | None = None,
+        max_bytes: int | None = None,
+        extras: Mapping[str, Space] | None = None,
+        codecs: Mapping[str, str] | None = None,
+        readonly: bool = False,
+    ) -> None:
+        root = Path(path).expanduser().resolve()
+        bounds = {"capacity": _bound(capacity, "capacity"), "max_bytes": _bound(max_bytes, "max_bytes")}
+        with disk_errors(root):
+            if observation_space is not None and action_space is not None and not readonly and creation.is_vacant(root):
+                new = schema.design(observation_space, action_space, extras, codecs, *bounds.values())
+                if bounds["max_bytes"]:
+                    budget.check_max_bytes(new, bounds["max_bytes"])
+                creation.create(root, new, State(**bounds))
+            found = read_schema(root)
+        try:
+            schema.check_matches(found, observation_space, action_space, extras, codecs)
+        except InvalidError as error:
+            raise InvalidError(f"{root} holds another kind of store: {error}") from None
+        self._log = Log(root, found, readonly=readonly)
+        self._snapshot: str | None = None
+        self._writing: Appender | None = None
+        self._joining = threading.Lock()
+        for name, wanted in bounds.items():
+            if wanted and wanted != (stored := getattr(self, name)):
+                self._log.close()
+                raise InvalidError(f"{root} has {name}={stored}, not {wanted}; leave {name} out, or resize the store")
+        _every_store.add(self)
+
+    @property
+    def path(self) -> Path:
+        return self._log.root
+
+    @property
+    def uuid(self) -> str:
+        return self._log.schema.uuid
+
+    @property
+    def readonly(self) -> bool:
+        return self._log.readonly
+
+    @property
+    def observation_space(self) -> Space:
+        return self._log.schema.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._log.schema.action_space
+
+    @property
+    def extra_spaces(self) -> dict[str, Space]:
+        return dict(self._log.schema.extra_spaces.spaces)
+
+    @property
+    def capacity(self) -> int | None:
+        return self._log.state().capacity or None
+
+    @property
+    def max_bytes(self) -> int | None:
+        return self._log.state().max_bytes or None
+
+    @property
+    def num_added(self) -> int:
+        """The transitions ever committed, by anyone."""
+        return self._log.state().added
+
+    def __len__(self) -> int:
+        return self._log.state().held
+
+    def __bool__(self) -> bool:
+        return True  # an empty store is still a store
+
+    def counter(self, name: str) -> int:
+        """The transitions ever committed with `counter=name`. It is part of each commit, so no crash can skew it."""
+        if self._snapshot is not None:
+            raise StateError("a snapshot has no counters; ask its store")
+        self._log.state()
+        slot = counters.find(self._log.control, name)
+        return 0 if slot is None else self._log.live.count(slot)
+
+    def episodes(self) -> EpisodeList:
+        """Every episode that has a held transition, oldest first. No step data is read."""
+        return EpisodeList(self._log.read(lambda view: summarise_all(view).infos(frozen=self._snapshot is not None)))
+
+    def episode(self, id: int, *, start: int = 0, stop: int | None = None) -> Episode:
+        """One episode with its held steps, or with those of steps [start, stop) that are held."""
+        start, stop = whole_number(start, "start", 0), whole_number(ROW_MASK if stop is None else stop, "stop", 0)
+
+        def read(view: View) -> Episode:
+            summary = summarise(view, [id])
+            (info,) = summary.infos(frozen=self._snapshot is not None)
+            first = min(max(start, info.first_step), info.length)
+            rows = summary.rows(0)[first - info.first_step : max(stop, first) - info.first_step + 1]
+            return with_steps(view, self._log.schema, replace(info, first_step=first), rows)
+
+        return self._log.read(read)
+
+    def _writable(self) -> Log:
+        if self._log.closed:
+            raise StateError(f"the store {self.path} is closed; open it again")
+        if self.readonly:
+            way = "a snapshot never changes, so use its store" if self._snapshot else "open it without readonly=True"
+            raise ReadOnlyError(f"{self.path} is open read-only; {way}")
+        if not self._log.attached:  # a forked child holds none of its parent's locks
+            with self._joining:
+                if not self._log.attached:
+                    self._log.attach()
+        return self._log
+
+    def _appender(self) -> "Appender":
+        if self._writing is None or self._writing.stopped:
+            from replaystore.store.appender import Appender
+
+            log = self._writable()
+            with self._joining:
+                if self._writing is None or self._writing.stopped:
+                    self._writing = Appender(log)
+        return self._writing
+
+    def writer(self, tags: Tags = None, *, counter: str | None = None) -> "Writer":
+        """A new stream of episodes, each with these tags."""
+        from replaystore.store.writer import Writer
+
+        return Writer(self, tags, counter)
+
+    def vector_writer(self, num_envs: int, tags: Tags = None, *, counter: str | None = None) -> "VectorWriter":
+        from replaystore.store.writer import VectorWriter
+
+        return VectorWriter(self, num_envs, tags, counter)
+
+    def append_episode(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        ending: str = "terminated",
+        tags: Tags = None,
+        *,
+        seed: int | None = None,
+        group: str | int | None = None,
+        extras: Mapping[str, Any] | None = None,
+        final_observation: bool = True,
+        counter: str | None = None,
+    ) -> int:
+        """Commit T + 1 observations, T actions and T rewards, all or nothing, and return the episode's id.
+
+        `ending` is "terminated", "truncated" or "interrupted". With `final_observation=False` there are T observations.
+        """
+        from replaystore.store.editing import append_episode
+
+        labels = encode_labels(plain_tags(tags), seed, group)
+        return append_episode(
+            self._appender(), observations, actions, rewards, extras, ending, labels, bool(final_observation), counter
+        )
+
+    def tag(self, ids: int | Iterable[int], tags: Tags = None, remove: Iterable[str] = ()) -> None:
+        """Set and remove tags of episodes, all or none."""
+        from replaystore.store.editing import tag
+
+        tag(self._appender(), _listed(ids), tags, remove)
+
+    def delete(self, ids: int | Iterable[int]) -> None:
+        """Delete episodes that are not open, all or none. Their bytes stay on disk until eviction passes them."""
+        from replaystore.store.editing import delete
+
+        delete(self._appender(), _listed(ids))
+
+    def resize(self, capacity: int | EllipsisType | None = ..., *, max_bytes: int | EllipsisType | None = ...) -> None:
+        """Change the bounds that are given; None lifts one. Evicts at once, and frees the space."""
+        from replaystore.store.editing import resize
+
+        given = {"capacity": capacity, "max_bytes": max_bytes}
+        resize(self._appender(), {name: _bound(value, name) for name, value in given.items() if value is not ...})
+
+    def snapshot(self, name: str) -> "Store":
+        """The read-only view of this name, taken now if there is none. It keeps its rows on disk until dropped."""
+        if not self.readonly and not snapshots.path_of(self._log.control, name).exists():
+            with self._writable().sync_lock:
+                if not snapshots.path_of(self._log.control, name).exists():
+                    snapshots.save(self._log.control, name, syncing.sync(self._log))
+        return _reopen(self.path, True, name)
+
+    def snapshots(self) -> list[str]:
+        return snapshots.names(self._log.control)
+
+    def drop_snapshot(self, name: str) -> None:
+        with self._writable().sync_lock:
+            snapshots.drop(self._log.control, name)
+        self.sync()
+
+    def priority_sets(self) -> list[str]:
+        return priorities.names(self._log.control)
+
+    def priorities(self, name: str) -> dict[str, np.ndarray]:
+        """`id`, `episode_id`, `t`, `priority` and `probability` of all that a set's last sampler could draw."""
+        return self._log.read(lambda view: priorities.read(view, name))
+
+    def copy_priorities(self, name: str, new_name: str) -> None:
+        priorities.copy(self._writable().control, name, new_name)
+
+    def delete_priorities(self, name: str) -> None:
+        priorities.delete(self._writable().control, name)
+
+    def live_writers(self) -> list[int]:
+        """The ids of the processes that have written, and still have the store open."""
+        return liveness.live_pids(self._log.control)
+
+    def disk_usage(self) -> dict[str, tuple[int, int]]:
+        """For each Zarr array: its bytes on disk, and the uncompressed bytes of its held rows."""
+        state, usage = self._log.state(), {}
+        for array in self._log.schema.arrays + derived_arrays(self.path):
+            tail, head = array.span(state)
+            usage[array.name] = (folder_bytes(self.path / array.name), (head - tail) * array.width)
+        return {**usage, CONTROL: (folder_bytes(self._log.control), 0)}
+
+    def sync(self) -> None:
+        """Make every commit so far safe against power loss. It also happens by itself every few seconds."""
+        if self.readonly:
+            return
+        with self._writable().sync_lock:
+            syncing.sync(self._log)
+        if self._writing is not None and not self._writing.stopped:
+            self._writing.release_evicted()
+
+    def close(self) -> None:
+        """Sync and let go of the files. Never needed to survive a kill."""
+        log = self._log
+        try:
+            if self._writing is not None and not self._writing.stopped:
+                self._writing.stop(wait=True)
+            if log.attached and log.control.is_dir():
+                syncing.sync_and_leave(log)
+        except DiskError as error:
+            if error.errno not in FULL:  # with no room for Zarr's metadata, the steps are safe all the same
+                raise
+        finally:
+            log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        # The collector may run under any lock, so this waits for nothing.
+        if (writing := getattr(self, "_writing", None)) is not None and not writing.stopped:
+            writing.stop(wait=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.readonly, self._snapshot)
+
+    def __repr__(self) -> str:
+        held = f"{len(self):,} transitions" + (f" of {self.capacity:,}" if self.capacity else "")
+        kind = f"snapshot {self._snapshot!r}" if self._snapshot else "read-only" if self.readonly else ""
+        notes = [
+            held,
+            f"obs {self.observation_space}",
+            f"action {self.action_space}",
+            kind,
+            "closed" * self._log.closed,
+        ]
+        return f"<Store {str(self.path)!r}: {', '.join(filter(None, notes))}>"
+
+
+def _reopen(path: Path, readonly: bool, snapshot: str | None) -> Store:
+    store = Store(path, readonly=readonly)
+    if snapshot is not None:
+        store._snapshot = snapshot
+        store._log.freeze(snapshots.load(store._log.control, snapshot))
+    return store
+
+
+@atexit.register
+def _close_all() -> None:
+    for store in list(_every_store):
+        with contextlib.suppress(ReplayStoreError, OSError):
+            store.close()

@@ -1,0 +1,271 @@
+"""Writers: streams of episodes, committed a step at a time."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from replaystore.store import commit
+from replaystore.store import layout as at
+from replaystore.store.appender import Appender, Note
+from replaystore.store.episodes import summarise
+from replaystore.store.errors import BusyError, DiskError, InvalidError, StateError
+from replaystore.store.lanes import Lanes, step_parts
+from replaystore.store.spaces import flatten
+from replaystore.store.values import cast, decode_labels, encode_labels, plain_tags, whole_number
+from replaystore.store.view import View
+
+if TYPE_CHECKING:
+    from replaystore.store.store import Store
+
+Tags = Mapping[str, Any] | None
+FLAGS = {"terminated": at.TERMINATED, "truncated": at.TRUNCATED, "interrupted": 0}
+_FLOAT64, _BOOL = np.dtype("float64"), np.dtype("bool")
+_ONLY = np.zeros(1, np.int64)
+_REALS = frozenset({float, np.float64, np.float32})
+_FLAG_TYPES = frozenset({bool, np.bool_})
+
+
+def ending_flags(ending: Any) -> int:
+    if not isinstance(ending, str) or ending not in FLAGS:
+        raise InvalidError(f"ending must be one of {list(FLAGS)}, not {ending!r}")
+    return FLAGS[ending]
+
+
+def _one(value: Any, dtype: np.dtype, label: str) -> Any:
+    """A scalar, which environments sometimes return as an array of one."""
+    return cast(value, (1,) if getattr(value, "shape", ()) == (1,) else (), dtype, label).item()
+
+
+class _Streams:
+    """What one stream and many have in common. Not for use by two threads at once."""
+
+    def __init__(self, store: "Store", count: int, tags: Tags, counter: str | None) -> None:
+        self._store, self._schema = store, store._log.schema
+        self._tags = plain_tags(tags)
+        self._plain_labels = encode_labels(self._tags)
+        self._appender = store._appender()
+        values = [np.zeros((count, *column.values.shape), column.values.dtype) for column in self._schema.columns]
+        self._lanes = Lanes(self._schema, count, values, np.zeros(count), self._appender.counter_slot(counter))
+        self._episodes = self._lanes.lanes[:, commit.LANE_EPISODE]
+        self._closed = False
+
+    def _ready(self) -> Appender:
+        if self._closed:
+            raise StateError("this writer is closed; get a new one from store.writer()")
+        if self._appender is not (current := self._store._appender()):  # this is a forked child
+            self._appender = current
+            self._episodes[self._episodes >= 0] = commit.NOT_RESET  # those stay with the parent
+        return current
+
+    def _end(self, which: np.ndarray, status: int, tags: Tags = None) -> None:
+        """Let go of the lanes' episodes. One that has no step yet was never stored."""
+        appender, added = self._ready(), plain_tags(tags)
+        episodes = self._episodes[which]
+
+        def compose(view: View) -> list[Note]:
+            ids = episodes[episodes >= 0]
+            labels = [decode_labels(view.note(note)[1]) for note in view.records(ids)[:, at.LAST_NOTE].tolist()]
+            return [
+                Note(id, status, encode_labels({**old["tags"], **added}, old["seed"], old["group"]))
+                for id, old in zip(ids.tolist(), labels, strict=True)
+            ]
+
+        if (episodes >= 0).any():
+            appender.commit_notes(compose)
+        self._episodes[which] = commit.NOT_RESET
+
+    def _end_by_hand(self, lane: int, ending: str, tags: Tags) -> None:
+        status = -ending_flags(ending)
+        if self._episodes[lane] == commit.NOT_RESET:
+            raise StateError("no episode is open; to tag one that has ended, use store.tag()")
+        self._end(np.array([lane]), status, tags)
+
+    def _resume(self, lane: int, episode_id: int) -> None:
+        appender, restored = self._ready(), {}
+
+        def compose(view: View) -> list[Note]:
+            summary = summarise(view, [episode_id])
+            (info,), row = summary.infos(), summary.records[:, at.LAST_ROW]
+            if info.ending != "interrupted" or not info.has_final_observation:
+                problem = f"is {info.ending}" if info.ending != "interrupted" else "lacks its last observation"
+                raise StateError(f"episode {episode_id} {problem}, so it can't be continued; call reset() instead")
+            restored.update(info=info, row=int(row[0]), reward=view.chunks.take(at.REWARDS, row)[0])
+            restored["values"] = [view.values(column, row) for column in self._schema.columns]
+            return [Note(info.id, appender.token, *summary.payloads())]
+
+        self._store._log.read(compose)  # refuse before the lane's own episode is given up
+        self._end(np.array([lane]), at.INTERRUPTED)
+        appender.commit_notes(compose)
+        info = restored["info"]
+        self._lanes.restore(np.array([lane]), restored["values"], restored["reward"], info.total_reward)
+        self._lanes.lanes[lane, : commit.LANE_LABELS] = info.id, restored["row"], info.length
+
+    def _abandon(self) -> None:
+        if not self._closed and not self._appender.stopped:
+            with contextlib.suppress(DiskError, BusyError):  # they are interrupted anyway once the store is closed
+                self._end(np.arange(len(self._episodes)), at.INTERRUPTED)
+        self._episodes[:] = commit.NOT_RESET
+
+    def close(self) -> None:
+        """Leave open episodes interrupted. Never needed for the steps' safety."""
+        self._abandon()
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError("a writer can't be pickled; hand the store to the other process and call writer() there")
+
+
+class Writer(_Streams):
+    """One stream of episodes. Get one from `Store.writer`, and use it from one thread at a time."""
+
+    def __init__(self, store: "Store", tags: Tags, counter: str | None) -> None:
+        super().__init__(store, 1, tags, counter)
+        self._steps = np.zeros((1, commit.STEP_WORDS), np.int64)
+        # Memory views, because they set one number several times faster than NumPy does.
+        self._step, self._reward, self._lane = self._steps[0].data, self._lanes.rewards.data, self._lanes.lanes[0].data
+        self._slots = [
+            (values[0, ...], column.values.shape, column.values.dtype, column.label)
+            for values, column in zip(self._lanes.values, self._schema.columns, strict=True)
+        ]
+        self._flat = [column.label for column in self._schema.columns] == ["obs", "action"]
+
+    @property
+    def episode_id(self) -> int | None:
+        """The id of the open episode. An episode is stored, and has an id, from its first step on."""
+        episode = self._lane[commit.LANE_EPISODE]
+        return episode if episode >= 0 else None
+
+    def reset(self, obs: Any, seed: int | None = None, *, tags: Tags = None, group: str | int | None = None) -> None:
+        """Begin an episode, leaving an open one interrupted. `tags` are added to the writer's own."""
+        parts = zip(flatten(self._schema.observation_space, obs, "obs"), self._slots, strict=False)
+        first = [cast(part, shape, dtype, label)[None] for part, (_, shape, dtype, label) in parts]
+        labels = encode_labels({**self._tags, **plain_tags(tags)}, seed, group)
+        self._ready()
+        if self._lane[commit.LANE_EPISODE] >= 0:
+            self._end(_ONLY, at.INTERRUPTED)
+        self._lanes.set_labels([0], labels)
+        self._lanes.begin(_ONLY, first)
+
+    def step(
+        self,
+        action: Any,
+        next_obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Commit one step and return its transition's id. If this raises, nothing was stored and it can be retried."""
+        appender = self._appender
+        if self._closed or appender.stopped:
+            appender = self._ready()
+        if self._lane[commit.LANE_EPISODE] == commit.NOT_RESET:
+            raise StateError("no episode is open; call reset() first, and again after each episode's end")
+        parts = (next_obs, action) if self._flat and not extras else step_parts(self._schema, next_obs, action, extras)
+        for part, (slot, shape, dtype, label) in zip(parts, self._slots):  # noqa: B905
+            if type(part) is np.ndarray and part.dtype is dtype and part.shape == shape:
+                slot[...] = part
+            else:
+                slot[...] = cast(part, shape, dtype, label)
+        self._reward[0] = reward if type(reward) in _REALS else _one(reward, _FLOAT64, "reward")
+        if type(terminated) not in _FLAG_TYPES or type(truncated) not in _FLAG_TYPES:
+            terminated, truncated = _one(terminated, _BOOL, "terminated"), _one(truncated, _BOOL, "truncated")
+        self._step[commit.STEP_FLAGS] = at.TERMINATED if terminated else at.TRUNCATED if truncated else 0
+        appender.commit_steps(self._lanes, self._steps, appender.token)
+        return self._step[commit.STEP_ROW]
+
+    def end(self, ending: str = "truncated", tags: Tags = None) -> None:
+        """End the open episode at its latest step, as "terminated", "truncated" or "interrupted", and add tags."""
+        self._end_by_hand(0, ending, tags)
+
+    def resume(self, episode_id: int) -> None:
+        """Continue an interrupted episode from its last observation."""
+        self._resume(0, episode_id)
+
+
+class VectorWriter(_Streams):
+    """A stream for each of several environments, with one commit for a step of them all.
+
+    Values are batched as Gymnasium's vector environments batch them. A `mask` picks the environments that count.
+    """
+
+    def __init__(self, store: "Store", num_envs: int, tags: Tags, counter: str | None) -> None:
+        self._count = whole_number(num_envs, "num_envs", most=1 << 24)
+        super().__init__(store, self._count, tags, counter)
+        self._lanes.set_labels(range(self._count), self._plain_labels)
+        self._seeded = np.zeros(self._count, bool)
+
+    @property
+    def episode_ids(self) -> np.ndarray:
+        """The id of each environment's open episode, or -1."""
+        return np.maximum(self._episodes, -1)
+
+    def _chosen(self, mask: Any) -> np.ndarray:
+        return np.arange(self._count) if mask is None else np.flatnonzero(cast(mask, (self._count,), _BOOL, "mask"))
+
+    def _batched(self, parts: Sequence[Any]) -> list[np.ndarray]:
+        return [
+            cast(part, (self._count, *column.values.shape), column.values.dtype, column.label)
+            for part, column in zip(parts, self._schema.columns, strict=False)
+        ]
+
+    def _env(self, env: int) -> int:
+        return whole_number(env, "env", 0, self._count - 1)
+
+    def reset(self, obs: Any, seeds: Sequence[int | None] | None = None, *, mask: Any = None) -> None:
+        which = self._chosen(mask)
+        first = [part[which] for part in self._batched(flatten(self._schema.observation_space, obs, "obs"))]
+        if seeds is not None and (not isinstance(seeds, Sequence | np.ndarray) or len(seeds) != self._count):
+            raise InvalidError(f"seeds must have one entry, or None, for each of the {self._count} environments")
+        seeded = {} if seeds is None else {e: encode_labels(self._tags, seeds[e]) for e in which.tolist()}
+        self._end(which, at.INTERRUPTED)
+        if self._seeded[which].any():
+            self._lanes.set_labels(which.tolist(), self._plain_labels)
+        for env, labels in seeded.items():
+            self._lanes.set_labels([env], labels)
+        self._seeded[which] = seeds is not None
+        self._lanes.begin(which, first)
+
+    def step(
+        self,
+        actions: Any,
+        next_obs: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Mapping[str, Any] | None = None,
+        *,
+        mask: Any = None,
+    ) -> np.ndarray:
+        """Commit a step of each chosen environment, all or none. Returns the ids, with -1 for the others."""
+        appender, which, shape = self._ready(), self._chosen(mask), (self._count,)
+        if len(idle := which[self._episodes[which] == commit.NOT_RESET]):
+            raise StateError(f"environment {idle[0]} has no open episode; call reset() first, and after each end")
+        parts = self._batched(step_parts(self._schema, next_obs, actions, extras))
+        for values, part in zip(self._lanes.values, parts, strict=True):
+            values[...] = part
+        self._lanes.rewards[...] = cast(rewards, shape, _FLOAT64, "rewards")
+        cut = cast(truncated, shape, _BOOL, "truncated") * at.TRUNCATED
+        flags = np.where(cast(terminated, shape, _BOOL, "terminated"), at.TERMINATED, cut)
+
+        steps, ids = np.empty((len(which), commit.STEP_WORDS), np.int64), np.full(shape, -1)
+        steps[:, commit.STEP_LANE] = steps[:, commit.STEP_VALUE] = which
+        steps[:, commit.STEP_FLAGS] = flags[which]
+        if len(which):
+            appender.commit_steps(self._lanes, steps, appender.token)
+        ids[which] = steps[:, commit.STEP_ROW]
+        return ids
+
+    def end(self, env: int, ending: str = "truncated", tags: Tags = None) -> None:
+        self._end_by_hand(self._env(env), ending, tags)
+
+    def resume(self, env: int, episode_id: int) -> None:
+        self._resume(self._env(env), episode_id)
