@@ -1,0 +1,130 @@
+"""`train`, `evaluate` and `collect`."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from replaystore.store.errors import InvalidError
+from replaystore.tools.terminal import console, count, number, print_json, print_table, progress, text
+
+if TYPE_CHECKING:
+    from replaystore.trainers import Result, Run
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Env = Annotated[str | None, typer.Option(help="A Gymnasium id to play in, in place of the run's own.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (train, evaluate, collect):
+        app.command(rich_help_panel="Training")(command)
+
+
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML file of options.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Options that replace the file's, such as model.use_lstm=true."),
+    ] = None,
+) -> None:
+    """Start a run, or resume it if its run_dir holds one."""
+    from replaystore import trainers
+
+    _find_modules_here()
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with _Bars() as bars:
+            result = trainers.train(config, overrides or (), progress=bars.show)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if result.trials:
+        _print_trials(result)
+        raise typer.Exit(any(trial.status == "diverged" for trial in result.trials))
+    score = "" if result.score is None else f", mean return {number(result.score)}"
+    console.print(f"{text(result.run_dir)}: {result.status}, {count(result.steps, 'step')}{score}")
+
+
+def evaluate(
+    run_dir: Annotated[Path, typer.Argument(help="A run's folder. The run may still be going.", show_default=False)],
+    episodes: Annotated[int, typer.Option(min=1, help="How many to play.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, help="The first episode's seed; the others count on from it.")] = 0,
+    env: Env = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play episodes with the best actions of a run's latest policy."""
+    from replaystore import trainers
+
+    _find_modules_here()
+    with progress("Evaluating", episodes) as update:
+        result = trainers.evaluate(run_dir, episodes, seed=seed, env=env, progress=update)
+    if as_json:
+        return print_json(result)
+    console.print(f"{count(episodes, 'episode')}{_returns(result)}")
+
+
+def collect(
+    source: Annotated[str, typer.Argument(help="A run's folder, or a Gymnasium id for random actions.")],
+    store: Annotated[Path, typer.Argument(help="The store to add to. It is created if need be.")],
+    steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many steps.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Stop after this many whole episodes.")] = None,
+    explore: Annotated[bool, typer.Option("--explore", help="Draw actions as training does, not the best.")] = False,
+    seed: Annotated[int | None, typer.Option(min=0, help="Without one, each call plays other episodes.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Tag the episodes. Repeatable.")] = None,
+    env: Env = None,
+    as_json: AsJson = False,
+) -> None:
+    """Record a trained or random policy into a store."""
+    from replaystore import trainers
+
+    if steps is None and episodes is None:
+        raise InvalidError("Say how much to collect, with --steps or --episodes.")
+    _find_modules_here()
+    options: dict[str, Any] = dict(explore=explore, seed=seed, tags=parse_tags(tag or []), env=env)
+    with progress("Collecting", steps or episodes) as update:
+        result = trainers.collect(source, store, steps=steps, episodes=episodes, progress=update, **options)
+    if as_json:
+        return print_json(result)
+    amounts = f"{count(result['steps'], 'step')} to {text(store)}, ending {count(result['episodes'], 'episode')}"
+    console.print(f"Added {amounts}{_returns(result)}")
+
+
+def _find_modules_here() -> None:
+    """So that `env: my_module:MyEnv-v0` finds my_module.py in the working folder, as it would from a script."""
+    sys.path.append(os.getcwd())
+
+
+def _returns(result: dict[str, Any]) -> str:
+    if "episode_reward_mean" not in result:
+        return ""
+    mean, low, high = (number(result[f"episode_reward_{name}"]) for name in ("mean", "min", "max"))
+    return f": mean return {mean} (from {low} to {high}), mean length {number(result['episode_len_mean'])}"
+
+
+def _print_trials(result: "Result") -> None:
+    rows = [
+        [*trial.varied.values(), trial.status, trial.steps, trial.score, trial.run_dir] for trial in result.trials
+    ]
+    print_table([*result.varied, "status", "steps", "return", "run_dir"], rows)
+    if result.score is not None:
+        console.print(f"Best: {text(result.run_dir)}")
+
+
+class _Bars(ExitStack):
+    """A progress bar for whichever run or trial is going."""
+
+    _run: "Run | None" = None
+    _shown_at = 0.0
+
+    def show(self, run: "Run") -> None:
+        if run is not self._run:
+            self.close()
+            self._run = run
+            self._update = self.enter_context(progress(run.config.algorithm, run.config.steps))
+        if time.monotonic() - self._shown_at > 0.1:
+            self._shown_at, mean = time.monotonic(), run.metrics.get("episode_reward_mean")
+            self._update(run.steps, note=f"{run.updates:,} updates" + ("" if mean is None else f", return {mean:.1f}"))

@@ -1,0 +1,1 @@
+"""One file for each algorithm: its policy, and its update from top to bottom."""

@@ -1,0 +1,125 @@
+"""DQN (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018) as options that combine freely."""
+
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.algorithms.learner import Hooks, Learner, TensorBatch, Update
+from replaystore.trainers.config.options import DQNConfig
+from replaystore.trainers.networks.actions import DiscreteActions
+from replaystore.trainers.networks.encoders import Blueprint
+from replaystore.trainers.networks.layers import Linear, NoisyLinear
+from replaystore.trainers.networks.policies import Exploration, Policy, Trunk
+
+
+class QPolicy(Policy):
+    atoms: Tensor
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self._config = config = cast(DQNConfig, blueprint.config)
+        if not isinstance(blueprint.action_space, spaces.Discrete):
+            raise InvalidError(f"dqn needs Discrete actions, not {blueprint.action_space}. For Box, use sac or ppo.")
+        linear: Linear = partial(NoisyLinear, sigma0=config.sigma0) if config.noisy else nn.Linear
+        self.actions = DiscreteActions(blueprint.action_space)
+        self.trunk = Trunk(blueprint, linear)
+        self.head = linear(self.trunk.width, self.actions.size * config.num_atoms)
+        self.value_head = linear(self.trunk.width, config.num_atoms) if config.dueling else None
+        self.register_buffer("atoms", torch.linspace(config.v_min, config.v_max, config.num_atoms), persistent=False)
+        self._noisy_layers = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
+
+    def scores(self, obs: Any) -> Tensor:
+        """(B, actions, atoms): the logits of each action's return, or with one atom its Q-value."""
+        features = self.trunk(obs)
+        scores = self.head(features).view(len(features), self.actions.size, -1)
+        if self.value_head is None:
+            return scores
+        return self.value_head(features)[:, None] + scores - scores.mean(1, keepdim=True)
+
+    def q_values(self, scores: Tensor) -> Tensor:
+        return scores.squeeze(2) if self._config.num_atoms == 1 else scores.softmax(2) @ self.atoms
+
+    def forward(self, obs: Any) -> Tensor:
+        return self.q_values(self.scores(obs))
+
+    def log_prob(self, obs: Any, action: Tensor) -> Tensor:
+        """Of the softmax over Q-values."""
+        return self.actions.log_prob(self(obs), action)
+
+    def act(self, obs: Any, state: Tensor, exploration: Exploration | None) -> tuple[np.ndarray, Tensor]:
+        if exploration is None:
+            return self.actions.choose(self._without_noise(obs), None), state
+        rng, options = exploration.rng, self._config.exploration_config
+        progress = min(1.0, exploration.steps / options.epsilon_timesteps)
+        epsilon = options.initial_epsilon + progress * (options.final_epsilon - options.initial_epsilon)
+        at_random = rng.random(len(state)) < epsilon
+        choice = np.zeros(len(state), np.int64) if at_random.all() else self(obs).cpu().numpy().argmax(1)
+        if at_random.any():
+            choice[at_random] = rng.integers(self.actions.size, size=at_random.sum())
+        return self.actions.to_env(choice), state
+
+    def _without_noise(self, obs: Any) -> Tensor:
+        for layer in self._noisy_layers:
+            layer.noisy = False
+        try:
+            return self(obs)
+        finally:
+            for layer in self._noisy_layers:
+                layer.noisy = True
+
+
+class DQN(Learner):
+    policy_class = QPolicy
+    policy: QPolicy
+
+    def __init__(self, blueprint: Blueprint, device: torch.device, hooks: Hooks) -> None:
+        super().__init__(blueprint, device, hooks)
+        self.config = cast(DQNConfig, blueprint.config)
+        self.policy = QPolicy(blueprint).to(device)
+        self.target = self.target_of(self.policy)
+        self.optimizer = self.policy_optimizer()
+
+    def update(self, batch: TensorBatch, steps: int) -> Update:
+        config, policy = self.config, self.policy
+        reward, discount = batch["reward"], batch["discount"]
+
+        with torch.no_grad():
+            next_scores = self.target.scores(batch["next_obs"])
+            next_q = policy(batch["next_obs"]) if config.double_q else policy.q_values(next_scores)
+            next_scores = _of_action(next_scores, next_q.argmax(1))
+        scores = _of_action(policy.scores(batch["obs"]), policy.actions.index(batch["action"]))
+
+        if config.num_atoms == 1:
+            q, target = scores.squeeze(1), reward + discount * next_scores.squeeze(1)
+            loss_function = functional.huber_loss if config.td_error_loss_fn == "huber" else functional.mse_loss
+            losses = loss_function(q, target, reduction="none")
+            errors = q.detach() - target
+        else:
+            target = project(next_scores.softmax(1), reward[:, None] + discount[:, None] * policy.atoms, policy.atoms)
+            losses = -(target * scores.log_softmax(1)).sum(1)
+            q = scores.detach().softmax(1) @ policy.atoms
+            errors = losses.detach() + torch.xlogy(target, target).sum(1)  # the KL divergence
+
+        loss = (batch["weight"] * losses).mean()
+        stats: dict[str, Tensor | float] = {"loss": loss, "q_mean": q.detach().mean()}
+        self.optimizer.minimize(self.with_extra_loss(loss, batch, stats), steps)
+        return Update(stats, errors)
+
+
+def _of_action(scores: Tensor, action: Tensor) -> Tensor:
+    return scores.gather(1, action.view(-1, 1, 1).expand(-1, 1, scores.shape[2])).squeeze(1)
+
+
+def project(mass: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
+    """Share the mass at each return between the two atoms round it (Bellemare et al., 2017, equation 7)."""
+    last = len(atoms) - 1
+    place = ((returns - atoms[0]) / (atoms[-1] - atoms[0]) * last).clamp(0, last)
+    below = place.nan_to_num().long().clamp(max=last - 1)
+    to_above = mass * (place - below)
+    return torch.zeros_like(mass).scatter_add_(1, below, mass - to_above).scatter_add_(1, below + 1, to_above)

@@ -1,0 +1,57 @@
+"""Implicit Q-learning (Kostrikov et al., 2021). It never asks a critic about an action that is not in the data."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from replaystore.trainers.algorithms.learner import Hooks, Learner, TensorBatch, Update
+from replaystore.trainers.config.options import IQLConfig
+from replaystore.trainers.networks.critics import Critics
+from replaystore.trainers.networks.encoders import Blueprint
+from replaystore.trainers.networks.policies import StochasticPolicy, Trunk
+
+
+class IQL(Learner):
+    policy_class = StochasticPolicy
+    policy: StochasticPolicy
+
+    def __init__(self, blueprint: Blueprint, device: torch.device, hooks: Hooks) -> None:
+        super().__init__(blueprint, device, hooks)
+        self.config = config = cast(IQLConfig, blueprint.config)
+        self.policy = StochasticPolicy(blueprint).to(device)
+        self.critics = Critics(blueprint, config, self.policy.actions.size).to(device)
+        self.target_critics = self.target_of(self.critics)
+        trunk = Trunk(blueprint)
+        self.value = nn.Sequential(trunk, nn.Linear(trunk.width, 1), nn.Flatten(0)).to(device)
+        self.actor_optimizer = self.policy_optimizer(config.actor_lr)
+        self.critic_optimizer = self.optimizer_for(list(self.critics.parameters()), config.critic_lr)
+        self.value_optimizer = self.optimizer_for(list(self.value.parameters()), config.critic_lr)
+
+    def update(self, batch: TensorBatch, steps: int) -> Update:
+        config, obs, weight = self.config, batch["obs"], batch["weight"]
+        action = self.policy.actions.to_features(batch["action"])
+
+        with torch.no_grad():
+            q = self.target_critics(obs, action).amin(0)
+        advantage = q - self.value(obs)
+        side = torch.where(advantage > 0, config.expectile, 1 - config.expectile)
+        value_loss = (weight * side * advantage.square()).mean()
+        self.value_optimizer.minimize(value_loss, steps)
+
+        with torch.no_grad():
+            target = batch["reward"] + batch["discount"] * self.value(batch["next_obs"])
+        errors = self.critics(obs, action) - target
+        critic_loss = (weight * errors.square()).mean(1).sum()
+        self.critic_optimizer.minimize(critic_loss, steps)
+
+        preference = (config.beta * advantage.detach()).exp().clamp(max=config.max_advantage_weight)
+        actor_loss = -(weight * preference * self.policy.log_prob(obs, batch["action"])).mean()
+        stats: dict[str, Tensor | float] = {
+            "value_loss": value_loss,
+            "critic_loss": critic_loss,
+            "actor_loss": actor_loss,
+            "q_mean": q.mean(),
+        }
+        self.actor_optimizer.minimize(self.with_extra_loss(actor_loss, batch, stats), steps)
+        return Update(stats, errors.detach().abs().mean(0))

@@ -1,0 +1,68 @@
+"""Any torch optimizer, with a learning-rate schedule and gradient clipping."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.config.mistakes import suggestion
+from replaystore.trainers.config.options import Config
+from replaystore.trainers.config.sections import OptimizerConfig
+from replaystore.trainers.config.values import Knots, value_at
+
+
+class Optimizer:
+    def __init__(self, parameters: list[nn.Parameter], config: Config, lr: float | Knots) -> None:
+        self._parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        self._lr, self._grad_clip = lr, config.grad_clip
+        kind, arguments = resolve(config.optimizer)
+        try:
+            self.inner = kind(self._parameters, **arguments)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InvalidError(f"optimizer: {kind.__name__} refuses these options or networks: {error}") from None
+
+    def minimize(self, loss: Tensor, steps: int) -> None:
+        """One step. Gradients are computed for this optimizer's parameters only, whatever else the loss touches."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward(inputs=self._parameters)
+        if self._grad_clip is not None:
+            gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+            norm = float(torch.stack(torch._foreach_norm(gradients)).norm())
+            if norm > self._grad_clip:
+                torch._foreach_mul_(gradients, self._grad_clip / norm)
+        self.inner.param_groups[0]["lr"] = value_at(self._lr, steps)
+        self.inner.step(loss.detach)  # type: ignore[arg-type]  # LBFGS insists on a closure
+
+    def state(self) -> dict[int, Any]:
+        return self.inner.state_dict()["state"]
+
+    def load_state(self, state: dict[int, Any]) -> None:
+        """The moments come from the checkpoint, and the options from today's configuration."""
+        self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+
+
+def resolve(options: OptimizerConfig) -> tuple[type[Any], dict[str, Any]]:
+    """The class and its arguments. The fused kernel is used wherever the class has one."""
+    kinds = {
+        name.lower(): kind
+        for name, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
+    }
+    if (kind := kinds.get(options.type.lower())) is None:
+        hint = suggestion(options.type, [kind.__name__ for kind in kinds.values()])
+        raise InvalidError(f"optimizer.type: torch.optim has no {options.type}.{hint}")
+    accepted = set(inspect.signature(kind).parameters) - {"params", "lr"}
+    arguments = dict(options.model_extra or {})
+    for name in arguments.keys() - accepted:
+        hint = " Set lr at the top level." if name == "lr" else suggestion(name, [*accepted, "type", "adam_epsilon"])
+        raise InvalidError(f"optimizer.{name} is not an option of {kind.__name__}.{hint}")
+    if "fused" in accepted and "foreach" not in arguments:
+        arguments.setdefault("fused", True)
+    if kind is torch.optim.SparseAdam:
+        raise InvalidError("optimizer.type: SparseAdam needs sparse gradients, and these are dense. Use Adam.")
+    if kind is torch.optim.LBFGS and (arguments.setdefault("max_iter", 1) != 1 or arguments.get("line_search_fn")):
+        raise InvalidError("optimizer: each batch's loss is computed once, so LBFGS takes no max_iter or line search.")
+    return kind, arguments

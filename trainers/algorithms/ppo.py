@@ -1,0 +1,191 @@
+"""Proximal policy optimization (Schulman et al., 2017), feed-forward or recurrent.
+
+A train batch is a run of windows: the part of one fragment that lies in one episode. Advantages are computed over each
+window. With an LSTM each is then cut into chunks, which start from the state that the policy had when it acted.
+
+    fragment   | 50 51 .. 59  0  1 .. 39 |      episodes of 60 steps, fragments of 50
+    windows    | 50 51 .. 59| 0  1 .. 39 |
+    chunks     | 50 .. 59 --| 0 .. 19| 20 .. 39|     max_seq_len 20; -- is padding
+"""
+
+import copy
+import math
+from collections import defaultdict
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from replaystore.trainers.algorithms.learner import Hooks, Learner, TensorBatch, Update
+from replaystore.trainers.config.options import PPOConfig
+from replaystore.trainers.config.values import value_at
+from replaystore.trainers.networks.encoders import Blueprint, ObservationFilter
+from replaystore.trainers.networks.layers import RunningMoments
+from replaystore.trainers.networks.policies import STATE, Exploration, StochasticPolicy, Trunk
+from replaystore.trainers.networks.trees import map_tree
+
+_STEPS_AT_ONCE = 4096
+
+
+class ActorCritic(StochasticPolicy):
+    """The recurrent state is the policy's, followed by that of the value's own layers."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        config = cast(PPOConfig, blueprint.config)
+        standardise = config.observation_filter == "MeanStdFilter"
+        self.filter = ObservationFilter(blueprint.observation_space) if standardise else None
+        self.value_trunk = None if config.model.vf_share_layers else Trunk(blueprint)
+        self.value_head = nn.Linear(self.trunk.width, 1)
+        self.state_size = self.trunk.state_size * (1 if self.value_trunk is None else 2)
+        gains = {self.head: 0.01, self.value_head: 1.0}
+        for trunk in filter(None, (self.trunk, self.value_trunk)):
+            stacked = [*trunk.layers, *trunk.head_layers]
+            gains |= {layer: math.sqrt(2) for layer in stacked if isinstance(layer, nn.Linear)}
+        for layer, gain in gains.items():
+            nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+            nn.init.zeros_(layer.bias)
+
+    def unroll(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Outputs, values and final states, for sequences laid out as `Trunk.unroll` takes them."""
+        obs, size = self.filter(obs) if self.filter else obs, self.trunk.state_size
+        features, after = self.trunk.unroll(obs, state[:, :size])
+        value_features = features
+        if self.value_trunk is not None:
+            value_features, value_after = self.value_trunk.unroll(obs, state[:, size:])
+            after = torch.cat([after, value_after], 1)
+        return self.head(features), self.value_head(value_features).squeeze(1), after
+
+    def forward(self, obs: Any, state: Tensor | None = None) -> Tensor:
+        """With an LSTM and no state, `obs` is one sequence from the start of an episode."""
+        state = self.head.weight.new_zeros(1, self.state_size) if state is None else state
+        obs = self.filter(obs) if self.filter else obs
+        return self.head(self.trunk.unroll(obs, state[:, : self.trunk.state_size])[0])
+
+    def act(self, obs: Any, state: Tensor, exploration: Exploration | None) -> tuple[np.ndarray, Tensor]:
+        if not self.state_size:
+            return super().act(obs, state, exploration)
+        output, _, state = self.unroll(obs, state)
+        return self.actions.choose(output, exploration.rng if exploration else None), state
+
+
+class PPO(Learner):
+    policy_class = ActorCritic
+    policy: ActorCritic
+    kl_factor: Tensor
+
+    def __init__(self, blueprint: Blueprint, device: torch.device, hooks: Hooks) -> None:
+        super().__init__(blueprint, device, hooks)
+        self.config = cast(PPOConfig, blueprint.config)
+        self.policy = ActorCritic(blueprint).to(device)
+        self.return_moments = RunningMoments(()).to(device)
+        self.register_buffer("kl_factor", torch.tensor(1.0))
+        self.optimizer = self.policy_optimizer()
+
+    def update(self, batch: TensorBatch, steps: int) -> Update:
+        """Many gradient steps, which can take minutes. If the run is stopped among them, they are all undone."""
+        before, random_state = copy.deepcopy(self.state()), torch.get_rng_state()
+        try:
+            return self._learn(self._with_targets(batch), steps)
+        except BaseException:
+            self.load_state(before)
+            torch.set_rng_state(random_state)
+            raise
+
+    @torch.no_grad()
+    def _with_targets(self, batch: TensorBatch) -> dict[str, Any]:
+        """The policy has not changed since it took these steps, so its log-probabilities need not be stored."""
+        config, policy = self.config, self.policy
+        state = batch.get(STATE, torch.zeros(len(batch["t"]), 0, device=self.device))
+        log_prob, value, next_value = (torch.empty_like(batch["reward"]) for _ in range(3))
+        is_last = batch["is_first"].roll(-1)
+        for rows in torch.arange(len(state), device=self.device).split(_STEPS_AT_ONCE):
+            self.hooks.check_stop()
+            output, value[rows], after = policy.unroll(_take(batch["obs"], rows), state[rows])
+            log_prob[rows] = policy.actions.log_prob(output, batch["action"][rows])
+            if len(last := rows[is_last[rows]]):
+                next_value[last] = policy.unroll(_take(batch["next_obs"], last), after[is_last[rows]])[1]
+        next_value = torch.where(is_last, next_value, value.roll(-1))
+
+        reward = batch["reward"]
+        if config.normalize_rewards:
+            self.return_moments.update(batch["running_return"])
+            reward = (reward * (self.return_moments.variance + 1e-8).rsqrt()).clamp(-10, 10)
+        deltas = reward + batch["discount"] * next_value - value
+        advantage = discounted_sums(deltas, config.lambda_ * batch["discount"] * ~is_last)
+        if policy.filter:
+            policy.filter.update(batch["obs"])
+        added = {STATE: state, "log_prob": log_prob, "advantage": advantage, "value_target": advantage + value}
+        return {key: column for key, column in batch.items() if key != "next_obs"} | added
+
+    def _learn(self, batch: dict[str, Any], steps: int) -> Update:
+        config = self.config
+        rows, mask = chunks(batch["is_first"], config.model.max_seq_len if config.model.use_lstm else 1)
+        history: dict[str, list[float]] = defaultdict(list)
+        for _ in range(config.num_epochs):
+            order = torch.randperm(len(rows)).to(self.device)
+            if config.minibatch_chunks or not config.model.use_lstm:
+                minibatches = order.split(config.minibatch_chunks or config.minibatch_size)
+            else:
+                minibatches = order.tensor_split(min(len(rows), math.ceil(len(batch["t"]) / config.minibatch_size)))
+            for chosen in minibatches:
+                self.hooks.check_stop()
+                for name, value in self._step(batch, rows[chosen], mask[chosen], steps).items():
+                    history[name].append(value.item() if isinstance(value, Tensor) else value)
+
+        kl = float(np.mean(history["kl"][-len(minibatches) :]))
+        if config.kl_coeff:
+            self.kl_factor *= 1.5 if kl > 2 * config.kl_target else 0.5 if kl < config.kl_target / 2 else 1.0
+        return Update({name: float(np.mean(values)) for name, values in history.items()} | {"kl": kl})
+
+    def _step(self, batch: dict[str, Any], rows: Tensor, mask: Tensor, steps: int) -> dict[str, Tensor | float]:
+        config, policy = self.config, self.policy
+        output, value, _ = policy.unroll(_take(batch["obs"], rows.flatten()), batch[STATE][rows[:, 0]])
+        real = rows[mask]
+        if len(real) < len(output):
+            output, value = output[mask.flatten()], value[mask.flatten()]
+
+        advantage = batch["advantage"][real]
+        if len(real) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        log_ratio = policy.actions.log_prob(output, batch["action"][real]) - batch["log_prob"][real]
+        ratio, clip = log_ratio.exp(), value_at(config.clip_param, steps)
+        policy_loss = -torch.min(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip)).mean()
+        value_loss = (value - batch["value_target"][real]).square()
+        value_loss = (value_loss.clamp(max=config.vf_clip_param) if config.vf_clip_param else value_loss).mean()
+        entropy = policy.actions.entropy(output).mean()
+        kl = (ratio - 1 - log_ratio).mean()
+
+        loss = policy_loss + config.vf_loss_coeff * value_loss
+        if entropy_coeff := value_at(config.entropy_coeff, steps):
+            loss = loss - entropy_coeff * entropy
+        if config.kl_coeff:
+            loss = loss + config.kl_coeff * float(self.kl_factor) * kl
+        stats: dict[str, Tensor | float] = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, kl=kl)
+        if self.hooks.extra_loss:
+            minibatch = _take(batch, rows) | {"mask": mask} if config.model.use_lstm else _take(batch, real)
+            loss = self.with_extra_loss(loss, minibatch, stats)
+        self.optimizer.minimize(loss, steps)
+        return stats
+
+
+def _take(tree: Any, rows: Tensor) -> Any:
+    return map_tree(lambda column: column[rows], tree)
+
+
+def discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
+    """sums[i] = terms[i] + decay[i] * sums[i + 1]"""
+    total = 0.0
+    sums = [total := term + factor * total for term, factor in zip(terms.tolist()[::-1], decay.tolist()[::-1], strict=True)]
+    return terms.new_tensor(sums[::-1])
+
+
+def chunks(is_first: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The rows of each chunk, (chunks, length), and which of them are real. No chunk spans two windows."""
+    row = torch.arange(len(is_first), device=is_first.device)
+    place = row - torch.where(is_first, row, 0).cummax(0).values
+    starts = row[place % length == 0]
+    ends = torch.cat([starts[1:], row[-1:] + 1])[:, None]
+    rows = starts[:, None] + row[: int((ends[:, 0] - starts).max())]
+    return torch.min(rows, ends - 1), rows < ends

@@ -1,0 +1,115 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018), and RLPD's ensembles (Ball et al., 2023)."""
+
+import math
+from typing import Any, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.algorithms.learner import Hooks, Learner, TensorBatch, Update
+from replaystore.trainers.config.options import SACConfig
+from replaystore.trainers.networks.actions import LOG_ROOT_TWO_PI, BoxActions
+from replaystore.trainers.networks.critics import Critics
+from replaystore.trainers.networks.encoders import Blueprint
+from replaystore.trainers.networks.policies import Exploration, Policy, Trunk
+
+
+class SquashedPolicy(Policy):
+    """A Gaussian passed through tanh."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        config, space = cast(SACConfig, blueprint.config), blueprint.action_space
+        if not (isinstance(space, spaces.Box) and space.is_bounded() and np.issubdtype(space.dtype, np.floating)):
+            raise InvalidError(f"sac needs floating-point Box actions with finite bounds, not {space}. Use dqn or ppo.")
+        self.actions = BoxActions(space)
+        self.trunk = Trunk(blueprint)
+        self.head = nn.Linear(self.trunk.width, self.actions.size)
+        self.log_std_head = nn.Linear(self.trunk.width, self.actions.size)
+        self._random_until = 0 if config.initial_policy else config.num_steps_sampled_before_learning_starts
+
+    def forward(self, obs: Any) -> Tensor:
+        return self.head(self.trunk(obs))
+
+    def gaussian(self, obs: Any) -> tuple[Tensor, Tensor]:
+        features = self.trunk(obs)
+        return self.head(features), self.log_std_head(features).clamp(-20, 2)
+
+    def sample(self, obs: Any) -> tuple[Tensor, Tensor]:
+        """Reparameterised actions in [-1, 1], and their log-density."""
+        mean, log_std = self.gaussian(obs)
+        noise = torch.randn_like(mean)
+        unsquashed = torch.addcmul(mean, log_std.exp(), noise)
+        return unsquashed.tanh(), _log_density(unsquashed, noise, log_std)
+
+    def log_prob(self, obs: Any, action: Tensor) -> Tensor:
+        mean, log_std = self.gaussian(obs)
+        unsquashed = self.actions.to_features(action).clamp(-0.999, 0.999).atanh()
+        return _log_density(unsquashed, (unsquashed - mean) / log_std.exp(), log_std)
+
+    def act(self, obs: Any, state: Tensor, exploration: Exploration | None) -> tuple[np.ndarray, Tensor]:
+        shape = (len(state), self.actions.size)
+        if exploration is None:
+            scaled = self(obs).tanh().cpu().numpy()
+        elif exploration.steps < self._random_until:
+            scaled = exploration.rng.uniform(-1, 1, shape)
+        else:
+            mean, log_std = (part.cpu().numpy() for part in self.gaussian(obs))
+            scaled = np.tanh(mean + np.exp(log_std) * exploration.rng.standard_normal(shape))
+        return self.actions.to_env(scaled), state
+
+
+def _log_density(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which does not round to log 0.
+    constant = -0.5 * noise.square() - (LOG_ROOT_TWO_PI + 2 * math.log(2))
+    return (constant - log_std).add(unsquashed + functional.softplus(-2 * unsquashed), alpha=2).sum(1)
+
+
+class SAC(Learner):
+    policy_class = SquashedPolicy
+    policy: SquashedPolicy
+    critic_updates: Tensor
+
+    def __init__(self, blueprint: Blueprint, device: torch.device, hooks: Hooks) -> None:
+        super().__init__(blueprint, device, hooks)
+        self.config = config = cast(SACConfig, blueprint.config)
+        self.policy = SquashedPolicy(blueprint).to(device)
+        self.critics = Critics(blueprint, config, self.policy.actions.size).to(device)
+        self.target_critics = self.target_of(self.critics)
+        self.log_alpha = nn.Parameter(torch.tensor([math.log(config.initial_alpha)], device=device))
+        self.register_buffer("critic_updates", torch.tensor(0))
+        self.target_entropy = -self.policy.actions.size if config.target_entropy == "auto" else config.target_entropy
+        self.actor_optimizer = self.policy_optimizer(config.actor_lr)
+        self.critic_optimizer = self.optimizer_for(list(self.critics.parameters()), config.critic_lr)
+        self.alpha_optimizer = self.optimizer_for([self.log_alpha], config.alpha_lr)
+
+    def update(self, batch: TensorBatch, steps: int) -> Update:
+        config, obs = self.config, batch["obs"]
+        alpha = math.exp(self.log_alpha.item())
+        subset = config.num_target_critics < config.ensemble_size
+
+        with torch.no_grad():
+            members = torch.randperm(config.ensemble_size)[: config.num_target_critics] if subset else None
+            next_action, next_log_prob = self.policy.sample(batch["next_obs"])
+            next_q = self.target_critics(batch["next_obs"], next_action, members).amin(0)
+            target = batch["reward"] + batch["discount"] * (next_q - alpha * next_log_prob)
+        errors = self.critics(obs, self.policy.actions.to_features(batch["action"])) - target
+        critic_loss = (errors.square() * (0.5 / len(target) * batch["weight"])).sum()
+        self.critic_optimizer.minimize(critic_loss, steps)
+        stats: dict[str, Tensor | float] = {"critic_loss": critic_loss, "q_mean": next_q.mean(), "alpha": alpha}
+
+        if self.critic_updates.add_(1).item() % config.policy_delay == 0:
+            action, log_prob = self.policy.sample(obs)
+            q = self.critics(obs, action)
+            actor_loss = (alpha * log_prob - (q.mean(0) if subset else q.min(0).values)).mean()
+            self.actor_optimizer.minimize(self.with_extra_loss(actor_loss, batch, stats), steps)
+
+            entropy = -log_prob.detach().mean().item()
+            self.alpha_optimizer.minimize(self.log_alpha * (entropy - self.target_entropy), steps)
+            stats |= {"actor_loss": actor_loss, "entropy": entropy}
+
+        return Update(stats, errors.detach().abs().mean(0))

@@ -1,0 +1,1 @@
+"""Stepping environments: to fill a store, or to evaluate a policy."""

@@ -1,0 +1,83 @@
+"""Sharing out a run's steps among its environments, a round at a time.
+
+The steps of a run form one stream, dealt to the environments a fragment each in turn. A round is the next stretch of
+that stream. It may end in mid-fragment: the environment just waits there, so any fragment length goes with any batch
+size and nothing is collected in advance or thrown away.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaystore.trainers.collection.runner import EnvRunner, Order, Report
+from replaystore.trainers.collection.workers import InProcess, Workers
+
+
+def dealt(total: int, turn: int, count: int) -> np.ndarray:
+    """How many of the stream's first `total` steps go to each of `count` environments, at `turn` steps a time."""
+    laps, rest = divmod(total, turn * count)
+    return laps * turn + (rest - turn * np.arange(count)).clip(0, turn)
+
+
+class Collector:
+    def __init__(self, workers: Workers, shape: tuple[int, int], turn: int, committed: Callable[[], int]) -> None:
+        """`shape` is runners by environments in each. `committed` reads the run's step count from the store."""
+        self._workers, self._turn, self.committed = workers, turn, committed
+        self._runner = workers.task if isinstance(workers, InProcess) and isinstance(workers.task, EnvRunner) else None
+        self._given = np.zeros(shape, np.int64)
+        self._quotas = np.zeros(shape, np.int64)
+        self._ordered: list[int] = []
+
+    @property
+    def in_round(self) -> bool:
+        return bool(self._quotas.any())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._ordered)
+
+    @property
+    def works_apart(self) -> bool:
+        return self._runner is None
+
+    def start(self, round_size: int, steps: int, limit: int) -> None:
+        """Set the runners going on what is left of this round, or on a new one, for at most `limit` steps."""
+        if not self.in_round:
+            total, count = int(self._given.sum()), self._given.size
+            more = dealt(total + round_size, self._turn, count) - dealt(total, self._turn, count)
+            self._quotas = more.reshape(self._given.shape)
+            self._given += self._quotas
+        waiting = np.flatnonzero(self._quotas.any(1)).tolist()[:limit]
+        orders: list[Order | None] = [None] * len(self._quotas)
+        for rank, runner in enumerate(waiting):
+            quotas, share = self._quotas[runner], (limit + rank) // len(waiting)
+            orders[runner] = Order(steps, quotas.tolist(), (self._given[runner] - quotas).tolist(), share)
+        self._workers.start(orders)
+        self._ordered = waiting
+
+    def finish(self) -> list[Report]:
+        """A runner that died gives no report. The steps it committed count, and a later round makes up the rest."""
+        answers = self._workers.finish()
+        for runner in self._ordered:
+            self._quotas[runner] = answers[runner].quotas if answers[runner] else 0
+        self._ordered = []
+        return [answer for answer in answers if answer]
+
+    def halt(self) -> None:
+        """Make the step count final. A runner in this process is kept, as a checkpoint holds its state."""
+        if self.works_apart:
+            self._workers.close()
+            self._quotas[self._ordered] = 0
+            self._ordered = []
+
+    def state(self) -> dict[str, Any]:
+        runner = self._runner.state() if self._runner else None
+        return {"given": self._given.tolist(), "quotas": self._quotas.tolist(), "runner": runner}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """With another number of environments, they all begin new episodes."""
+        if np.shape(state["given"]) == self._given.shape:
+            self._given, self._quotas = np.array(state["given"]), np.array(state["quotas"])
+            if self._runner and state["runner"]:
+                self._runner.load_state(state["runner"])

@@ -1,0 +1,83 @@
+"""Playing whole episodes with a policy's best actions. Nothing is stored, and training draws the same numbers after."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from replaystore.trainers.collection.agent import Agent
+from replaystore.trainers.collection.environments import EnvMaker, as_reward
+from replaystore.trainers.collection.workers import start_workers
+from replaystore.trainers.networks.encoders import Blueprint
+from replaystore.trainers.networks.policies import Policy, acting
+
+Outcome = tuple[float, int]
+"""An episode's return and length."""
+
+
+def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    if not outcomes:
+        return {}
+    returns, lengths = zip(*outcomes, strict=True)
+    return {
+        "episode_reward_mean": float(np.mean(returns)),
+        "episode_reward_min": min(returns),
+        "episode_reward_max": max(returns),
+        "episode_len_mean": float(np.mean(lengths)),
+    }
+
+
+class Player:
+    """A task: given seeds, it plays an episode from each."""
+
+    def __init__(
+        self, make_env: EnvMaker, space: Space, frame_stack: int | None, policy: Policy, should_stop: Callable[[], bool]
+    ) -> None:
+        self._env, self._agent, self._should_stop = make_env(), Agent(policy, space, frame_stack), should_stop
+
+    def __call__(self, seeds: Sequence[int]) -> list[Outcome]:
+        with acting(self._agent.policy):
+            return [self._play(seed) for seed in seeds if not self._should_stop()]
+
+    def _play(self, seed: int) -> Outcome:
+        obs, total = self._env.reset(seed=seed)[0], 0.0
+        self._agent.reset()
+        for length in itertools.count(1):  # noqa: B007
+            obs, reward, terminated, truncated, _ = self._env.step(self._agent.act(obs))
+            total += as_reward(reward)
+            if terminated or truncated or self._should_stop():
+                break
+        return total, length
+
+    def close(self) -> None:
+        self._env.close()
+
+
+class Evaluator:
+    """A run's evaluations. Their seeds follow from the run's and the step count, whoever plays them."""
+
+    def __init__(self, blueprint: Blueprint, make_env: EnvMaker, policy: Policy, should_stop: Callable[[], bool]):
+        self._config, self._should_stop = blueprint.config, should_stop
+        job = functools.partial(Player, make_env, blueprint.observation_space, self._config.frame_stack)
+        apart = self._config.evaluation_num_workers > 0
+        self._count = max(1, self._config.evaluation_num_workers)
+        self._workers = start_workers([job] * self._count, policy, should_stop, name="evaluation worker", apart=apart)
+
+    def __call__(self, steps: int) -> dict[str, Any]:
+        """Incomplete if the run must stop."""
+        rng = np.random.default_rng(np.random.SeedSequence([self._config.seed, steps], spawn_key=[1]))
+        seeds = rng.integers(2**31, size=self._config.evaluation_duration)
+        orders = [share.tolist() or None for share in np.array_split(seeds, self._count)]
+        played: dict[int, list[Outcome]] = {}
+        while any(orders) and not self._should_stop():
+            self._workers.start(orders)
+            for worker, answer in enumerate(self._workers.finish()):
+                if answer is not None:
+                    played[worker], orders[worker] = answer, None
+        return summarise([outcome for worker in sorted(played) for outcome in played[worker]])
+
+    def close(self) -> None:
+        self._workers.close()

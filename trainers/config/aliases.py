@@ -1,0 +1,55 @@
+"""The other names that RLlib's versions have given to our options."""
+
+from typing import Any
+
+from replaystore.store.errors import InvalidError
+
+ALIASES = {
+    "run": "algorithm",
+    "input_": "input",
+    "lambda_": "lambda",
+    "lr_schedule": "lr",
+    "entropy_coeff_schedule": "entropy_coeff",
+    "num_workers": "num_env_runners",
+    "num_rollout_workers": "num_env_runners",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "num_gpus_per_worker": "num_gpus_per_env_runner",
+    "train_batch_size_per_learner": "train_batch_size",
+    "sgd_minibatch_size": "minibatch_size",
+    "num_sgd_iter": "num_epochs",
+    "evaluation_num_env_runners": "evaluation_num_workers",
+    "evaluation_num_episodes": "evaluation_duration",
+    "timesteps_per_iteration": "min_sample_timesteps_per_iteration",
+    "learning_starts": "num_steps_sampled_before_learning_starts",
+    "adam_epsilon": "optimizer.eps",
+    "optimizer.adam_epsilon": "optimizer.eps",
+    "replay_buffer_config.training_starts": "num_steps_sampled_before_learning_starts",
+    "replay_buffer_config.learning_starts": "num_steps_sampled_before_learning_starts",
+    "replay_buffer_config.alpha": "replay_buffer_config.prioritized_replay_alpha",
+    "replay_buffer_config.beta": "replay_buffer_config.prioritized_replay_beta",
+    "stop.timesteps_total": "steps",
+    "stop.num_env_steps_sampled_lifetime": "steps",
+    "stop.steps": "steps",
+    "stop.episode_return_mean": "stop.episode_reward_mean",
+    "stop.env_runners/episode_return_mean": "stop.episode_reward_mean",
+    "stop.evaluation/env_runners/episode_return_mean": "stop.evaluation/episode_reward_mean",
+}
+
+
+def rename(options: dict[str, Any]) -> None:
+    """Move every option that goes by another name to its own, in place."""
+    if isinstance(options.get("optimizer"), str):
+        options["optimizer"] = {"type": options["optimizer"]}
+    for alias, name in ALIASES.items():
+        group, _, key = alias.rpartition(".")
+        source = options.get(group) if group else options
+        if not isinstance(source, dict) or key not in source:
+            continue
+        value = source.pop(key)
+        group, _, key = name.rpartition(".")
+        target = options.setdefault(group, {}) if group else options
+        if value is None or not isinstance(target, dict):
+            continue
+        if target.get(key, value) != value:
+            raise InvalidError(f"{alias} is another name for {name}, and the two are given different values. Keep one.")
+        target[key] = value

@@ -1,0 +1,134 @@
+"""From a file or a mapping, with overrides, to the checked configuration of each trial."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.config.aliases import ALIASES, rename
+from replaystore.trainers.config.mistakes import check_stop, explain, suggestion
+from replaystore.trainers.config.options import CONFIGS, Config
+from replaystore.trainers.config.parsing import parse, plain, read_file
+
+MAX_TRIALS = 10_000
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+KeyPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run. `varied` holds its value of each option that a grid search varies, and is empty outside one."""
+
+    config: Config
+    varied: dict[str, Any]
+
+
+def read_trials(source: ConfigSource, overrides: Overrides = ()) -> list[Trial]:
+    """Every trial that the configuration asks for, all checked before any runs."""
+    if isinstance(source, Mapping):
+        options, name = plain(source, "The configuration"), None
+    else:
+        options, name = read_file(Path(source)), Path(source).stem
+    rename(options)
+    for key, value in _pairs(overrides):
+        _assign(options, _key_path(key), value)
+        rename(options)
+    if options.get("run_dir") is None:
+        options["run_dir"] = f"runs/{name or _folder_name([options.get('algorithm'), options.get('env')], '-')}"
+    axes = dict(_grid_axes(options, ()))
+    if not axes:
+        return [Trial(validate(options), {})]
+    if (count := math.prod(map(len, axes.values()))) > MAX_TRIALS:
+        raise InvalidError(f"The grid_search has {count:,} combinations; the most is {MAX_TRIALS:,}.")
+    return [_trial(options, dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+
+
+def validate(options: dict[str, Any]) -> Config:
+    algorithm = options.get("algorithm")
+    kind = CONFIGS.get(str(algorithm).lower())
+    if kind is None:
+        choices = ", ".join(CONFIGS)
+        if algorithm is not None:
+            raise InvalidError(f"algorithm: {algorithm} is not one of {choices}.{suggestion(str(algorithm), CONFIGS)}")
+        near = next((key for key in options if suggestion(key, ["algorithm"])), None)
+        typo = f"{near} is not an option. Did you mean algorithm? " if near and near != "algorithm" else ""
+        raise InvalidError(f"{typo}The configuration needs `algorithm`: one of {choices}.")
+    try:
+        config = kind.model_validate(options)
+    except ValidationError as error:
+        raise InvalidError(explain(error, kind)) from None
+    check_stop(config)
+    return config
+
+
+def _pairs(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        yield from plain(overrides, "The overrides").items()
+        return
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise InvalidError(f"{override} is not KEY=VALUE. Write an override like lr=1e-3, with no spaces round =.")
+        key = key.strip()
+        is_path = key in ("run_dir", "initial_policy", "replay_buffer_config.path") and text != "null"
+        yield key, text if is_path and not text.startswith("{") else parse(text, f"The value of {key}")
+
+
+def _key_path(key: str) -> KeyPath:
+    key = ALIASES.get(key, key)
+    # The keys of these two are file names and metric names, which have dots of their own.
+    return tuple(key.split(".", 1 if key.startswith(("input.", "stop.")) else -1))
+
+
+def _assign(options: dict[str, Any], path: KeyPath, value: Any) -> None:
+    for key in path[:-1]:
+        if options.get(key) is None:
+            options[key] = {}
+        if not isinstance(options[key], dict):
+            raise InvalidError(f"Cannot set {'.'.join(path)}: {key} is {options[key]}, not a group of options.")
+        options = options[key]
+    options[path[-1]] = value
+
+
+def _grid_axes(options: dict[str, Any], path: KeyPath) -> Iterator[tuple[KeyPath, list[Any]]]:
+    for key, value in options.items():
+        if not isinstance(value, dict):
+            continue
+        if "grid_search" not in value:
+            yield from _grid_axes(value, (*path, key))
+            continue
+        name, values = ".".join((*path, key)), value["grid_search"]
+        if len(value) > 1 or not isinstance(values, list) or not values:
+            raise InvalidError(f"{name}: write a grid as {{grid_search: [a, b]}}, with at least one value.")
+        if name == "run_dir" or len({json.dumps(item) for item in values}) < len(values):
+            raise InvalidError(f"{name}: each trial needs its own folder in one run_dir, so values may not repeat.")
+        yield (*path, key), values
+
+
+def _trial(options: dict[str, Any], choice: dict[KeyPath, Any]) -> Trial:
+    options = plain(options, "The configuration")
+    for path, value in choice.items():
+        _assign(options, path, plain(value, "The configuration"))
+    rename(options)
+    varied = {".".join(path): value for path, value in choice.items()}
+    config = validate(options)
+    name = _folder_name([f"{key}={value}" for key, value in sorted(varied.items())], ",")
+    return Trial(config.model_copy(update={"run_dir": os.path.join(config.run_dir, name)}), varied)
+
+
+def _folder_name(parts: list[Any], separator: str) -> str:
+    """Readable and safe in a path. Where that loses anything, a digest keeps different names apart."""
+    exact = separator.join(str(part) for part in parts if part is not None)
+    safe = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", exact)[:100]
+    return safe if safe == exact else f"{safe.rstrip('_')}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"

@@ -1,0 +1,116 @@
+"""The nested groups of options: model, optimizer, exploration and replay buffer."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from replaystore.trainers.config.values import (
+    ANY_CASE,
+    FIXED,
+    Count,
+    Fraction,
+    NonNegative,
+    Options,
+    PathText,
+    Positive,
+    Schedule,
+    Size,
+    knots_of,
+)
+
+DEFAULT_CAPACITY = 1_000_000
+
+Width = Annotated[Size, Field(le=65_536)]
+Widths = Annotated[list[Width], Field(max_length=100)]
+
+
+class ModelConfig(Options):
+    """The shape of the networks. An observation passes through these in the order listed."""
+
+    conv_filters: Annotated[list[tuple[Width, Width | tuple[Width, Width], Width]] | None, FIXED] = None
+    """For images: `[channels, kernel, stride]` of each layer. `null` gives the Nature DQN stack to images of 36 pixels
+    a side or more, and two small layers to others."""
+    fcnet_hiddens: Annotated[Widths, FIXED] = [256, 256]
+    """Widths of the fully connected layers."""
+    fcnet_activation: Annotated[Literal["relu", "tanh", "elu", "silu", "swish", "linear"], ANY_CASE, FIXED] = "relu"
+    """Their activation."""
+    use_lstm: Annotated[bool, FIXED] = False
+    """Follow them with an LSTM. PPO only."""
+    lstm_cell_size: Annotated[Width, FIXED] = 256
+    """Its width."""
+    max_seq_len: Size = 20
+    """Steps in a chunk of backpropagation through time."""
+    head_fcnet_hiddens: Annotated[Widths, FIXED] = []
+    """Widths of further layers, after the LSTM."""
+    vf_share_layers: Annotated[bool, FIXED] = False
+    """PPO's value head sits on the policy's layers, not on layers of its own."""
+
+
+class OptimizerConfig(Options):
+    """Any other key is passed to the optimizer's class: `weight_decay`, `betas`, `momentum`, `eps` and so on."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Annotated[str, FIXED] = "Adam"
+    """A class in `torch.optim`."""
+
+
+class ExplorationConfig(Options):
+    """How DQN explores. With `noisy: true` the noise explores as well; set both epsilons to 0 to leave it alone."""
+
+    type: Literal["EpsilonGreedy"] = "EpsilonGreedy"
+    """The only kind."""
+    initial_epsilon: Fraction = 1.0
+    """The chance of a random action at step 0."""
+    final_epsilon: Fraction = 0.02
+    """The chance from `epsilon_timesteps` on."""
+    epsilon_timesteps: Size = 10_000
+    """Steps over which it falls, in a straight line."""
+
+
+class StoreConfig(Options):
+    """The store that the run's steps go to."""
+
+    path: PathText | None = None
+    """A store to share with other runs and processes. `null` is `store` in `run_dir`."""
+    capacity: Size | None = DEFAULT_CAPACITY
+    """Transitions held; `null` is no limit. If it is left out, a store that exists keeps its own."""
+
+
+class ReplayConfig(StoreConfig):
+    """The store that the run's steps go to, and how batches are drawn from it and from every other `input`."""
+
+    type: Literal[
+        "ReplayBuffer",
+        "EpisodeReplayBuffer",
+        "MultiAgentReplayBuffer",
+        "MultiAgentEpisodeReplayBuffer",
+        "PrioritizedReplayBuffer",
+        "PrioritizedEpisodeReplayBuffer",
+        "MultiAgentPrioritizedReplayBuffer",
+        "MultiAgentPrioritizedEpisodeReplayBuffer",
+    ] = "EpisodeReplayBuffer"
+    """Every store holds episodes, so this only says whether to prioritize."""
+    prioritized_replay: bool | None = None
+    """Draw in proportion to TD error. Wins over `type`."""
+    prioritized_replay_alpha: Annotated[NonNegative, FIXED] = 0.6
+    """The exponent of priorities; 0 is uniform."""
+    prioritized_replay_beta: Schedule = 0.4
+    """The exponent of importance weights, at most 1. Anneal it with a schedule."""
+    prioritized_replay_eps: Annotated[Positive, FIXED] = 1e-6
+    """Added to each error, so that no transition is left out for good."""
+    replay_sequence_length: Literal[1] = 1
+    """The off-policy algorithms learn from single transitions."""
+
+    @property
+    def prioritized(self) -> bool:
+        return "Prioritized" in self.type if self.prioritized_replay is None else self.prioritized_replay
+
+    @model_validator(mode="after")
+    def _check_beta(self) -> Self:
+        if any(beta > 1 for _, beta in knots_of(self.prioritized_replay_beta)):
+            raise ValueError("prioritized_replay_beta must stay between 0 and 1")
+        return self
+
+
+Processes = Annotated[Count, Field(le=1024)]

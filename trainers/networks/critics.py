@@ -1,0 +1,35 @@
+"""An ensemble of Q-networks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from replaystore.trainers.config.options import ActorCriticConfig
+from replaystore.trainers.networks.encoders import Blueprint
+from replaystore.trainers.networks.layers import EnsembleLayerNorm, EnsembleLinear, Stack
+
+
+class Critics(nn.Module):
+    """The members share an encoder, which for vectors has no weights, and are evaluated together."""
+
+    def __init__(self, blueprint: Blueprint, config: ActorCriticConfig, action_size: int) -> None:
+        super().__init__()
+        members, model = config.ensemble_size, config.model
+        self.encoder, width = blueprint.encoder()
+        self.layers = Stack(
+            width + action_size,
+            model.fcnet_hiddens + model.head_fcnet_hiddens,
+            model.fcnet_activation,
+            partial(EnsembleLinear, members),
+            partial(EnsembleLayerNorm, members) if config.critic_layer_norm else None,
+        )
+        self.head = EnsembleLinear(members, self.layers.width, 1)
+
+    def forward(self, obs: Any, action: Tensor, members: Tensor | None = None) -> Tensor:
+        """Q of shape (members, B), for actions as `to_features` gives them."""
+        x = torch.cat([self.encoder(obs), action], 1)[None]
+        for layer in self.layers:
+            x = layer(x, members) if isinstance(layer, EnsembleLinear | EnsembleLayerNorm) else layer(x)
+        return self.head(x, members).squeeze(2)

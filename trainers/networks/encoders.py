@@ -1,0 +1,141 @@
+"""From a batch of observations, of any space, to one row of features each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from torch import Tensor, nn
+from torch.nn import functional
+
+from replaystore.store.errors import InvalidError
+from replaystore.store.spaces import flatten, unflatten
+from replaystore.trainers.config.options import Config
+from replaystore.trainers.networks.layers import RunningMoments
+from replaystore.trainers.networks.trees import blank_rows, leaf_spaces, map_tree
+
+NetworkFactory = Callable[[spaces.Space], nn.Module]
+
+_NATURE_FILTERS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+_SMALL_FILTERS = [(16, 3, 1), (32, 3, 2)]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that the shapes of a run's networks follow from."""
+
+    config: Config
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    network: NetworkFactory | None = None
+
+    def encoder(self) -> tuple[nn.Module, int]:
+        """A new encoder, and the width of its features."""
+        stack = self.config.frame_stack
+        seen = batch_space(self.observation_space, stack) if stack else self.observation_space
+        encoder = self.network(seen) if self.network else Encoder(self.observation_space, self.config)
+        if not isinstance(encoder, nn.Module):
+            raise InvalidError(f"network must return a torch.nn.Module, not {type(encoder).__name__}.")
+        with torch.no_grad():
+            features = encoder.eval()(map_tree(torch.from_numpy, blank_rows(seen, 2)))
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            raise InvalidError("The module from network must turn a batch of observations into (batch, features).")
+        return encoder.train(), features.shape[1]
+
+
+class Encoder(nn.Module):
+    """Convolves images, makes categories one-hot, flattens the rest, and joins them all."""
+
+    def __init__(self, space: spaces.Space, config: Config) -> None:
+        super().__init__()
+        self._space = space
+        self.parts = nn.ModuleList(_part(leaf, config) for leaf in leaf_spaces(space))
+
+    def forward(self, obs: object) -> Tensor:
+        features = [part(leaf) for part, leaf in zip(self.parts, flatten(self._space, obs), strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+def is_image(space: spaces.Space) -> bool:
+    """Bytes on a grid of at least 8 by 8, with or without channels."""
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
+        return False
+    return min(sorted(space.shape)[-2:]) >= 8
+
+
+def _part(space: spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete, config: Config) -> nn.Module:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _OneHot(space)
+    if is_image(space) or (config.model.conv_filters and len(space.shape) == 3):
+        return _Convolutions(space, config)
+    return _Flat()
+
+
+class _Flat(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x if x.ndim == 2 else x.reshape(len(x), -1)).float()
+
+
+class _OneHot(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
+        offsets = np.cumsum(sizes) - sizes - np.ravel(space.start).astype(np.int64)
+        self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
+        self._width = int(sizes.sum())
+
+    def forward(self, x: Tensor) -> Tensor:
+        places = x.reshape(-1, len(self.offsets)).long() + self.offsets
+        return torch.zeros(len(places), self._width, device=x.device).scatter_(1, places, 1.0).view(len(x), -1)
+
+
+class _Convolutions(nn.Module):
+    """The shortest axis of three holds the channels, and stacked frames become further channels."""
+
+    def __init__(self, space: spaces.Box | spaces.MultiBinary, config: Config) -> None:
+        super().__init__()
+        self._shape = (*space.shape, 1)[:3]
+        self._channels_last = self._shape[2] <= self._shape[0]
+        self._scale = 1 / float(space.high.max() or 1) if is_image(space) else 1.0  # type: ignore[union-attr]
+        channels, *size = np.roll(self._shape, 1).tolist() if self._channels_last else self._shape
+        channels *= config.frame_stack or 1
+        filters = config.model.conv_filters or (_NATURE_FILTERS if min(size) >= 36 else _SMALL_FILTERS)
+        self.layers = nn.ModuleList()
+        for outputs, kernel, stride in filters:
+            size = ((np.array(size) - kernel) // stride + 1).tolist()
+            if min(size) < 1:
+                raise InvalidError(f"model.conv_filters leave nothing of an image of {space.shape}. Use smaller ones.")
+            self.layers.append(nn.Conv2d(channels, outputs, kernel, stride))
+            channels = outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(len(x), -1, *self._shape)
+        x = (x.movedim(-1, 2) if self._channels_last else x).flatten(1, 2).float() * self._scale
+        for layer in self.layers:
+            x = functional.relu(layer(x), inplace=True)
+        return x.flatten(1)
+
+
+class ObservationFilter(nn.Module):
+    """Standardises the Box parts of an observation that are not images."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        self._space = space
+        self.parts = nn.ModuleList(
+            RunningMoments(leaf.shape) if isinstance(leaf, spaces.Box) and not is_image(leaf) else nn.Identity()
+            for leaf in leaf_spaces(space)
+        )
+
+    def update(self, obs: object) -> None:
+        for part, leaf in zip(self.parts, flatten(self._space, obs), strict=True):
+            if isinstance(part, RunningMoments):
+                part.update(leaf.float().reshape(-1, *part.mean.shape))
+
+    def forward(self, obs: object) -> object:
+        pairs = zip(self.parts, flatten(self._space, obs), strict=True)
+        return unflatten(self._space, (part(leaf) for part, leaf in pairs))

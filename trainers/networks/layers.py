@@ -1,0 +1,103 @@
+"""Layers that torch lacks, and stacks of layers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": lambda: nn.ReLU(inplace=True),
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "swish": nn.SiLU,
+    "linear": nn.Identity,
+}
+
+Linear = Callable[[int, int], nn.Module]
+
+
+class Stack(nn.Sequential):
+    """Fully connected layers, each with its activation. `width` is that of the output."""
+
+    def __init__(
+        self,
+        width: int,
+        hiddens: Sequence[int],
+        activation: str,
+        linear: Linear = nn.Linear,
+        norm: Callable[[int], nn.Module] | None = None,
+    ) -> None:
+        super().__init__()
+        for hidden in hiddens:
+            self.extend([linear(width, hidden), *([norm(hidden)] if norm else []), ACTIVATIONS[activation]()])
+            width = hidden
+        self.width = width
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised Gaussian noise on the weights (Fortunato et al., 2018), drawn anew at each call while `noisy`."""
+
+    def __init__(self, inputs: int, outputs: int, sigma0: float) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma0 / math.sqrt(inputs)))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma0 / math.sqrt(inputs)))
+        self.noisy = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.noisy:
+            return super().forward(x)
+        noise = torch.randn(self.in_features + self.out_features, device=x.device)
+        before, after = (noise.sign() * noise.abs().sqrt()).split([self.in_features, self.out_features])
+        return super().forward(x) + functional.linear(x * before, self.weight_sigma, self.bias_sigma) * after
+
+
+class EnsembleLinear(nn.Module):
+    """Independent linear layers in one batched product: (members, B, inputs) to (members, B, outputs)."""
+
+    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(inputs)
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
+        return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
+
+
+class EnsembleLayerNorm(nn.Module):
+    def __init__(self, members: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(members, 1, width))
+        self.bias = nn.Parameter(torch.zeros(members, 1, width))
+
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
+        return torch.addcmul(bias, functional.layer_norm(x, x.shape[-1:]), weight)
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. Calling it standardises."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(tuple(shape)))
+        self.register_buffer("variance", torch.ones(tuple(shape)))
+
+    def update(self, rows: Tensor) -> None:
+        self.count += len(rows)
+        share = len(rows) / float(self.count)
+        shift = rows.mean(0) - self.mean
+        self.mean += share * shift
+        self.variance.lerp_(rows.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)

@@ -1,0 +1,144 @@
+"""Using a run's policy: `load_agent`, `evaluate` and `collect`."""
+
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, registry
+from gymnasium.vector.utils import batch_space
+from torch import Tensor
+
+from replaystore.store import Store
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.algorithms.catalogue import LEARNERS
+from replaystore.trainers.collection.agent import Agent
+from replaystore.trainers.collection.environments import EnvFactory, EnvMaker
+from replaystore.trainers.collection.evaluation import Player, summarise
+from replaystore.trainers.collection.runner import Order, RunnerJob
+from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
+from replaystore.trainers.networks.policies import Exploration, Policy
+from replaystore.trainers.networks.trees import leaf_spaces
+from replaystore.trainers.run.folder import Record
+from replaystore.trainers.run.warm_start import policy_weights
+
+PathLike = str | os.PathLike[str]
+Progress = Callable[[int], object]
+
+_STEPS_BETWEEN_PROGRESS = 200
+_AFTER_EVERY_SCHEDULE = 2**61
+
+
+def load_agent(run_dir: PathLike, *, network: NetworkFactory | None = None) -> Agent:
+    """The run's latest policy, on the CPU: call `act(obs)` for each step, and `reset()` between episodes."""
+    record = Record.load(Path(run_dir))
+    return Agent(_policy(Path(run_dir), record, network), record.observation_space, record.config.frame_stack)
+
+
+def evaluate(
+    run_dir: PathLike,
+    episodes: int = 10,
+    *,
+    seed: int = 0,
+    env: str | EnvFactory | None = None,
+    network: NetworkFactory | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Play episodes with the best actions of the run's latest policy. Episode `i` has the seed `seed + i`."""
+    if episodes < 1 or seed < 0:
+        raise InvalidError("episodes must be 1 or more, and seed 0 or more.")
+    record = Record.load(Path(run_dir))
+    make_env, policy = _env_maker(record, env), _policy(Path(run_dir), record, network)
+    outcomes = []
+    with closing(Player(make_env, record.observation_space, record.config.frame_stack, policy, lambda: False)) as play:
+        for episode in range(episodes):
+            outcomes += play([seed + episode])
+            if progress:
+                progress(episode + 1)
+    returns = [total for total, _ in outcomes]
+    return {**summarise(outcomes), "episode_reward_std": float(np.std(returns)), "episodes": episodes, "returns": returns}
+
+
+def collect(
+    source: PathLike,
+    store: PathLike,
+    *,
+    steps: int | None = None,
+    episodes: int | None = None,
+    explore: bool = False,
+    seed: int | None = None,
+    tags: dict[str, Any] | None = None,
+    env: str | EnvFactory | None = None,
+    network: NetworkFactory | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Record a run's policy into a store, or random actions if `source` is a Gymnasium id.
+
+    Stops at `steps` or `episodes`, whichever comes first. `explore` draws actions as the end of training did.
+    """
+    if (steps is None and episodes is None) or min(n for n in (steps, episodes) if n is not None) < 1:
+        raise InvalidError("Say how much to collect: steps or episodes, 1 or more.")
+    if seed is not None and seed < 0:
+        raise InvalidError("seed must be 0 or more.")
+    folder, name = Path(source), os.fspath(source)
+    if folder.is_dir() or (os.sep in name and ("-v" not in folder.name or folder.is_absolute())):
+        record = Record.load(folder)
+        make_env, policy = _env_maker(record, env), _policy(folder, record, network)
+        frame_stack, label = record.config.frame_stack, folder.resolve().name
+    else:
+        make_env = EnvMaker(env or registry.get(name) or name)
+        policy, frame_stack, label, explore = _RandomPolicy(make_env.spaces()[1]), None, "random", True
+
+    with Store(store, *make_env.spaces()) as opened:
+        seeds = (secrets.randbits(62) if seed is None else seed,)
+        labels = {"policy": label, **(tags or {})}
+        job = RunnerJob(opened, make_env, 1, seeds, labels, None, frame_stack, complete_episodes=True, explore=explore)
+        taken, outcomes = 0, list[Any]()
+        with closing(job(policy, lambda: False)) as runner:
+            while taken != steps and len(outcomes) != episodes:
+                limit = min(_STEPS_BETWEEN_PROGRESS, steps - taken if steps else _STEPS_BETWEEN_PROGRESS)
+                report = runner(Order(_AFTER_EVERY_SCHEDULE, [1], [0], limit))
+                taken += report.taken
+                outcomes += report.episodes
+                if progress:
+                    progress(taken if steps else len(outcomes))
+    return {"steps": taken, "episodes": len(outcomes), **summarise(outcomes)}
+
+
+class _RandomPolicy(Policy):
+    def __init__(self, action_space: Space) -> None:
+        super().__init__()
+        self._actions, self._seeded = batch_space(action_space, 1), False
+
+    def act(self, obs: Any, state: Tensor, exploration: Exploration | None) -> tuple[Any, Tensor]:
+        if exploration and not self._seeded:
+            self._actions.seed(int(exploration.rng.integers(2**31)))
+            self._seeded = True
+        return self._actions.sample(), state
+
+
+def _policy(folder: Path, record: Record, network: NetworkFactory | None) -> Policy:
+    if ("network" in record.code) != (network is not None):
+        was = "with a network of your own. From Python, pass it as" if network is None else "without a"
+        raise InvalidError(f"The run in {folder} was trained {was} `network`.")
+    blueprint = Blueprint(record.config, record.observation_space, record.action_space, network)
+    policy = LEARNERS[record.config.algorithm].policy_class(blueprint)
+    try:
+        policy.load_state_dict(policy_weights(folder))
+    except RuntimeError as error:
+        raise InvalidError(f"The weights in {folder} do not fit the run's networks: {error}") from None
+    return policy.eval()
+
+
+def _env_maker(record: Record, env: str | EnvFactory | None) -> EnvMaker:
+    make_env = None if env is None and "env" in record.code else EnvMaker.of(record.config, env)
+    if make_env is None:
+        raise InvalidError("This run's configuration does not say how to make its environment. Give it as `env`.")
+    trained_for = record.observation_space, record.action_space
+    for name, then, now in zip(("observations", "actions"), trained_for, make_env.spaces(), strict=True):
+        if sorted(leaf.shape for leaf in leaf_spaces(then)) != sorted(leaf.shape for leaf in leaf_spaces(now)):
+            raise InvalidError(f"env has {name} of {now}, but the policy was trained for {then}.")
+    return make_env

@@ -1,0 +1,1 @@
+"""The run loop, what feeds it, and the folder that it keeps."""

@@ -1,0 +1,73 @@
+"""Checkpoints: numbered files of tensors and plain values, each whole or absent. None holds a step of the store."""
+
+import io
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from replaystore.store.errors import DamagedError
+from replaystore.store.files import disk_errors, write_atomically
+from replaystore.trainers.run.folder import CHECKPOINTS
+
+log = logging.getLogger(__name__)
+
+
+def save_tensors(path: Path, state: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    write_atomically(path, buffer.getvalue(), path.with_name(".writing"))
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    """Runs no code from the file. torch does not check the checksums that it writes, so they are checked here."""
+    data = io.BytesIO(path.read_bytes())
+    try:
+        if zipfile.ZipFile(data).testzip() is not None:
+            raise ValueError("a checksum fails")
+        data.seek(0)
+        state = torch.load(data, map_location="cpu", weights_only=True)
+        if not isinstance(state, dict):
+            raise TypeError("it holds no mapping")
+    except Exception as error:  # zipfile and torch raise a dozen kinds, depending on which byte is wrong
+        reason = "it holds more than tensors and plain values" if "Weights only" in str(error) else error
+        raise DamagedError(f"{path} is damaged: {reason}.") from None
+    return state
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir / CHECKPOINTS
+
+    def _paths(self) -> list[Path]:
+        return sorted((path for path in self._folder.glob("*.pt") if path.stem.isdecimal()), key=lambda p: int(p.stem))
+
+    def save(self, state: dict[str, Any], keep: int) -> None:
+        with disk_errors(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            older = self._paths()
+            save_tensors(self._folder / f"{int(older[-1].stem) + 1 if older else 1:06}.pt", state)
+            for path in older[: 1 - keep]:
+                path.unlink()
+
+    def newest(self, *, set_aside: bool = False) -> dict[str, Any] | None:
+        """The newest that is sound. `set_aside` renames newer ones, so that they do not crowd out sound ones."""
+        damaged: list[Path] = []
+        for path in reversed(self._paths()):
+            try:
+                state = load_tensors(path)
+            except DamagedError as error:
+                log.warning(f"{error} Falling back to the checkpoint before it.")
+                damaged.append(path)
+                continue
+            for newer in damaged if set_aside else ():
+                newer.replace(newer.with_suffix(".damaged"))
+            return state
+        if damaged:
+            raise DamagedError(
+                f"Every checkpoint in {self._folder} is damaged. Restore one, or delete that folder to go on with new "
+                "weights and all the steps in the store."
+            )
+        return None

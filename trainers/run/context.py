@@ -1,0 +1,79 @@
+"""What a user's callbacks and loss are given."""
+
+import io
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from replaystore.sampler import Mix, Sampler
+from replaystore.store import Store
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.config.options import Config
+from replaystore.trainers.networks.policies import Policy
+from replaystore.trainers.run.metrics import Metrics
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+Kept = TypeVar("Kept", bound=Stateful)
+
+
+class Run:
+    """A run in progress. Read its attributes; do not assign to them."""
+
+    config: Config
+    policy: Policy
+    store: Store | None
+    """The run's own store, or None if it collects nothing."""
+    sampler: Sampler | Mix
+    """What the learner draws from. Make a `Sampler` of your own for draws that should not disturb it."""
+    batch: Mapping[str, Any]
+    """The latest batch, as tensors."""
+    steps: int
+    updates: int
+
+    def __init__(self, config: Config, policy: Policy, store: Store | None, metrics: Metrics) -> None:
+        self.config, self.policy, self.store, self._metrics = config, policy, store, metrics
+        self.steps = self.updates = 0
+        self.batch = {}
+        self._kept: dict[str, Stateful] = {}
+        self._saved: dict[str, Any] = {}
+        self._stop_asked = False
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The latest line of `metrics.jsonl`."""
+        return self._metrics.latest
+
+    def log(self, **values: Any) -> None:
+        """Report numbers. The iteration's line has the mean of each, under `custom`."""
+        self._metrics.add("custom", {name: as_float(value) for name, value in values.items()})
+
+    def keep(self, name: str, thing: Kept) -> Kept:
+        """Put a module, optimizer or sampler in every checkpoint, and restore it now if the run was resumed."""
+        if name in self._saved:
+            thing.load_state_dict(self._saved.pop(name))
+        buffer = io.BytesIO()
+        try:  # found now, and not when the checkpoint is needed
+            torch.save(thing.state_dict(), buffer)
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        except Exception:
+            raise InvalidError(f"keep({name!r}): state_dict() must hold only tensors and plain Python values.") from None
+        self._kept[name] = thing
+        return thing
+
+    def stop(self) -> None:
+        """Write a checkpoint and return from `train`. The run is not finished, and can be resumed."""
+        self._stop_asked = True
+
+    def _state(self) -> dict[str, Any]:
+        return self._saved | {name: thing.state_dict() for name, thing in self._kept.items()}
+
+
+def as_float(value: Any) -> float:
+    return float(value.item() if isinstance(value, torch.Tensor) else value)

@@ -1,0 +1,114 @@
+"""A run's folder, and `run.json`, which says what run it is. docs/training.md describes the format."""
+
+import json
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from gymnasium import Space
+
+from replaystore.store import spaces
+from replaystore.store.errors import BusyError, DamagedError, InvalidError, NotFoundError
+from replaystore.store.files import disk_errors, write_atomically
+from replaystore.store.locks import FileLock
+from replaystore.trainers.config.mistakes import fields_of
+from replaystore.trainers.config.options import CONFIGS, Config
+from replaystore.trainers.config.reader import validate
+from replaystore.trainers.config.values import FIXED
+
+VERSION = 1
+RECORD, POLICY, METRICS, LOG, CHECKPOINTS = "run.json", "policy.pt", "metrics.jsonl", "train.log", "checkpoints"
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    """Names the run's step counter and priorities in its store."""
+    config: Config
+    observation_space: Space
+    action_space: Space
+    store: str | None
+    """Relative to the run's folder, or absolute."""
+    store_uuid: str | None
+    code: list[str]
+    """Which of `env` and `network` were passed as code, and so must be passed again."""
+
+    @staticmethod
+    def new_id() -> str:
+        return uuid.uuid4().hex[:16]
+
+    def save(self, folder: Path) -> None:
+        options = self.config.model_dump(mode="json")
+        if "minibatch_size" not in self.config.model_fields_set and options.get("minibatch_chunks"):
+            del options["minibatch_size"]
+        entry = {
+            "version": VERSION,
+            **vars(self),
+            "config": options,
+            "observation_space": spaces.to_json(self.observation_space),
+            "action_space": spaces.to_json(self.action_space),
+        }
+        write_atomically(folder / RECORD, json.dumps(entry, indent=1).encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / RECORD
+        try:
+            entry = json.loads(path.read_bytes())
+            if entry["version"] > VERSION:
+                raise InvalidError(f"it has format {entry['version']}, from a newer replaystore; upgrade to open it")
+            both = [spaces.from_json(entry[name]) for name in ("observation_space", "action_space")]
+            return cls(entry["id"], validate(entry["config"]), *both, entry["store"], entry["store_uuid"], entry["code"])  # type: ignore[call-arg]
+        except (FileNotFoundError, NotADirectoryError):
+            trials = sorted(path.parent.name for path in folder.glob(f"*/{RECORD}"))
+            hint = f"Name one of the runs in it, such as {trials[0]}." if trials else "Give a run's run_dir."
+            raise NotFoundError(f"{folder} holds no run: it has no {RECORD}. {hint}") from None
+        except InvalidError as error:
+            raise InvalidError(f"Cannot use {path}: {error}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamagedError(f"{path} is damaged ({error!r}). Restore it, or use another run_dir.") from None
+
+    def refuse_changes(self, config: Config, code: list[str]) -> None:
+        """Raise if this run cannot go on under the configuration, naming each option that stands in the way."""
+        before, now = _fixed_options(self.config, self.code), _fixed_options(config, code)
+        names = ["algorithm"] if before["algorithm"] != now["algorithm"] else list(before)
+        changes = [f"{name} was {before[name]} and is now {now[name]}" for name in names if before[name] != now[name]]
+        if changes:
+            raise InvalidError(
+                f"The run in {config.run_dir} cannot be resumed with this change: {'; '.join(changes)}. "
+                "Change it back, or start a new run with another run_dir."
+            )
+
+
+def _fixed_options(config: Config, code: list[str]) -> dict[str, str]:
+    options: dict[str, Any] = {}
+    for name, field in fields_of(CONFIGS[config.algorithm]):
+        if FIXED in field.metadata:
+            options[name] = config.model_dump(mode="json")
+            for key in name.split("."):
+                options[name] = options[name][key]
+    options["optimizer.type"] = config.optimizer.type.lower()
+    options["replay_buffer_config.prioritized_replay"] = getattr(config.replay_buffer_config, "prioritized", False)
+    options["`sampler` in input"] = config.collects
+    if not config.collects:  # it only evaluates there, and the spaces are compared
+        options["env"] = options["env_config"] = None
+        code = [name for name in code if name != "env"]
+    options |= {f"train({name}=...)": "given" if name in code else "not given" for name in ("env", "network")}
+    return {name: json.dumps(value, sort_keys=True) for name, value in options.items()}
+
+
+def claim(folder: Path) -> FileLock:
+    """Create the folder if need be, and keep every other process out of it until the lock is closed."""
+    if folder.exists() and not folder.is_dir():
+        raise InvalidError(f"run_dir: {folder} is a file. Name a folder.")
+    taken = [name for name in (POLICY, METRICS, CHECKPOINTS, "zarr.json") if (folder / name).exists()]
+    if taken and not (folder / RECORD).exists():
+        raise InvalidError(f"run_dir: {folder} has a {taken[0]} but no {RECORD}, so it is not a run's. Name another.")
+    lock = FileLock(folder / "lock")
+    with disk_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not lock.try_acquire():
+            lock.close()
+            raise BusyError(f"Another process is already training in {folder}. Stop it, or use another run_dir.")
+    return lock

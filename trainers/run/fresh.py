@@ -1,0 +1,136 @@
+"""What feeds PPO: the steps that this run has committed since its last update, read back from the store once."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaystore.sampler import Batch, Sampler, Transitions
+from replaystore.store import Store
+from replaystore.store.errors import EmptyError, InvalidError
+from replaystore.trainers.algorithms.ppo import ActorCritic
+from replaystore.trainers.collection.runner import Report, stores_state
+from replaystore.trainers.config.options import PPOConfig
+from replaystore.trainers.networks.policies import STATE
+from replaystore.trainers.networks.trees import map_tree
+from replaystore.trainers.run.replay import Derived, clipped
+
+log = logging.getLogger(__name__)
+
+
+class FreshSteps:
+    """A batch is in order of episode and t. `is_first` marks where a window begins: at a new episode or fragment."""
+
+    def __init__(self, config: PPOConfig, store: Store, run_id: str, derived: Derived, policy: ActorCritic) -> None:
+        if derived and config.batch_mode != "complete_episodes":
+            raise InvalidError(
+                "derived columns are computed from whole episodes, and ppo must learn from its steps at once. "
+                "Set batch_mode: complete_episodes."
+            )
+        if store.capacity is not None and store.capacity < config.train_batch_size:
+            raise InvalidError(
+                f"replay_buffer_config.capacity is {store.capacity:,}, too small to hold a train_batch_size of "
+                f"{config.train_batch_size:,} until ppo has learned from it. Raise it."
+            )
+        self._config, self._store, self._policy = config, store, policy
+        self.sampler = Sampler(
+            store,
+            window=Transitions(gamma=config.gamma, frame_stack=config.frame_stack),
+            where=lambda episode: episode.tags.get("run_id") == run_id,
+            derived=derived or None,
+        )
+        self._position = self._learned_to = 0
+        self._fragment_starts: list[tuple[int, int]] = []
+        # What an episode that is still going carries from one batch to the next, by name and episode id.
+        self._carried: dict[str, dict[int, Any]] = {"running_return": {}, STATE: {}}
+        self._carrying = self._carried
+        self._in_round = False
+
+    def open(self, steps: int, state: dict[str, Any] | None, exact: bool) -> None:
+        """Steps that the checkpoint did not see were taken by a later policy, which is lost. They stay in the store."""
+        self._position, self._learned_to = self._store.num_added, steps
+        if state and exact:
+            self._position, self._learned_to, self._in_round = state["position"], state["learned_to"], state["in_round"]
+            self._fragment_starts, self._carried = state["fragment_starts"], state["carried"]
+
+    def round_size(self, steps: int) -> int:
+        return max(1, self._config.train_batch_size - (steps - self._learned_to))
+
+    def collected(self, reports: list[Report], steps: int, round_is_over: bool) -> None:
+        self._fragment_starts += [start for report in reports for start in report.fragment_starts]
+        self._in_round = not round_is_over
+
+    def update_is_due(self, steps: int) -> bool:
+        return not self._in_round and steps - self._learned_to >= self._config.train_batch_size
+
+    def batch(self, steps: int, device: torch.device) -> Mapping[str, Any] | None:
+        try:
+            fresh = self.sampler.all(since=self._position)
+        except EmptyError:
+            fresh = Batch(t=np.zeros(0))
+        if missing := steps - self._learned_to - len(fresh["t"]):
+            log.warning(f"{missing:,} fresh steps cannot be learned from. If they were evicted, raise the capacity.")
+        self._carrying = {name: dict(values) for name, values in self._carried.items()}
+        if not len(fresh["t"]):
+            self.learned(None, steps)
+            return None
+        order = np.lexsort((fresh["t"], fresh["episode_id"]))
+        fresh.update(map_tree(lambda column: column[order], fresh))
+        if self._config.clip_rewards:
+            fresh["reward"] = clipped(fresh["reward"], self._config.clip_rewards)
+        places = list(zip(fresh["episode_id"].tolist(), fresh["t"].tolist(), strict=True))
+        starts = set(self._fragment_starts)
+        fresh["is_first"] = np.array([place in starts for place in places])
+        fresh["is_first"] |= np.diff(fresh["episode_id"], prepend=-1) != 0
+        if self._config.normalize_rewards:
+            fresh["running_return"] = self._running_returns(fresh)
+
+        batch = dict(fresh.to_torch(device))
+        if not stores_state(self._store, self._policy):
+            batch[STATE] = self._states(fresh["episode_id"], batch["obs"], device)
+        for episode in fresh["episode_id"][fresh["terminated"] | fresh["truncated"]].tolist():
+            for values in self._carrying.values():
+                values.pop(episode, None)
+        return batch
+
+    def _running_returns(self, fresh: Batch) -> np.ndarray:
+        latest, returns = self._carrying["running_return"], []
+        for episode, reward in zip(fresh["episode_id"].tolist(), fresh["reward"].tolist(), strict=True):
+            latest[episode] = self._config.gamma * latest.get(episode, 0.0) + reward
+            returns.append(latest[episode])
+        return np.array(returns, np.float32)
+
+    @torch.no_grad()
+    def _states(self, episode_ids: np.ndarray, obs: Any, device: torch.device) -> torch.Tensor:
+        """A shared store may have no column for the recurrent state. The unchanged policy gives the same again."""
+        states = torch.zeros(len(episode_ids), self._policy.state_size, device=device)
+        if not self._policy.state_size:
+            return states
+        episodes, firsts, lengths = np.unique(episode_ids, return_index=True, return_counts=True)
+        latest = self._carrying[STATE]
+        state = torch.stack([latest.get(episode, states[0]).to(device) for episode in episodes.tolist()])
+        for t in range(lengths.max()):
+            going = np.flatnonzero(lengths > t)
+            rows = torch.from_numpy(firsts[going] + t)
+            states[rows] = state[going]
+            state[going] = self._policy.unroll(map_tree(lambda column: column[rows], obs), state[going])[2]  # noqa: B023
+        latest.update(zip(episodes.tolist(), (row.clone() for row in state), strict=True))
+        return states
+
+    def learned(self, errors: torch.Tensor | None, steps: int) -> None:
+        self._position, self._learned_to = self._store.num_added, steps
+        self._fragment_starts, self._carried = [], self._carrying
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "position": self._position,
+            "learned_to": self._learned_to,
+            "in_round": self._in_round,
+            "fragment_starts": self._fragment_starts,
+            "carried": self._carried,
+        }
+
+    def close(self) -> None:
+        self.sampler.close()

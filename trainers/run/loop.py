@@ -1,0 +1,250 @@
+"""The one loop that every algorithm runs in: update if one is due, else end the iteration if that is due, else collect.
+
+Which of them comes next follows from state that is all in the checkpoint. So the loop can stop between any two moves,
+and a resumed run makes the same moves as an unbroken one.
+"""
+
+import logging
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from replaystore.trainers.algorithms.learner import Learner
+from replaystore.trainers.collection.agent import DivergedError
+from replaystore.trainers.collection.collector import Collector
+from replaystore.trainers.collection.evaluation import Evaluator
+from replaystore.trainers.collection.runner import Report
+from replaystore.trainers.config.options import OffPolicyConfig
+from replaystore.trainers.run.checkpoints import Checkpoints, save_tensors
+from replaystore.trainers.run.context import Run, as_float
+from replaystore.trainers.run.folder import POLICY, VERSION
+from replaystore.trainers.run.metrics import Metrics, reason_to_finish
+from replaystore.trainers.run.stopping import Stopped, StopSignals
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[[Run], object]
+
+_NO_LIMIT = 2**62
+
+
+class Feed(Protocol):
+    """Decides how much to collect and when to update, and supplies the batches."""
+
+    sampler: Any
+
+    def open(self, steps: int, state: dict[str, Any] | None, exact: bool) -> None:
+        """`exact` says that the store has no steps of this run that the checkpoint did not see."""
+
+    def round_size(self, steps: int) -> int: ...
+
+    def collected(self, reports: list[Report], steps: int, round_is_over: bool) -> None: ...
+
+    def update_is_due(self, steps: int) -> bool: ...
+
+    def batch(self, steps: int, device: torch.device) -> Mapping[str, Any] | None:
+        """None if there is nothing to learn from, and then the update is no longer due."""
+
+    def learned(self, errors: torch.Tensor | None, steps: int) -> None: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Loop:
+    run: Run
+    learner: Learner
+    feed: Feed
+    collector: Collector | None
+    evaluator: Evaluator | None
+    metrics: Metrics
+    signals: StopSignals
+    callbacks: Sequence[Callback]
+    progress: Callback | None
+
+    def __post_init__(self) -> None:
+        self._config = self.run.config
+        self._limit = self._config.steps or _NO_LIMIT
+        self._targets_updated_at = 0
+        self._reason: str | None = None
+
+    def resume(self, checkpoint: dict[str, Any] | None) -> None:
+        """The store has the last word on the step count: after a kill it is ahead of the checkpoint."""
+        run, saved = self.run, checkpoint or {}
+        run.steps = self.collector.committed() if self.collector else saved.get("steps", 0)
+        exact = run.steps == saved.get("steps")
+        self.feed.open(run.steps, saved.get("feed"), exact)
+        run.sampler = self.feed.sampler
+        if checkpoint:
+            self.learner.load_state(checkpoint["learner"])
+            self.metrics.load_state(checkpoint["metrics"])
+            run.updates, run._saved = checkpoint["updates"], checkpoint["kept"]
+            self._targets_updated_at = checkpoint["targets_updated_at"]
+            if self.collector and exact:
+                self.collector.load_state(checkpoint["collector"])
+            _set_random_state(checkpoint["random"], self.learner.device)
+            log.info(f"Resuming at step {run.steps:,}, with the checkpoint of step {checkpoint['steps']:,}.")
+        elif run.steps:
+            log.info(f"Resuming at step {run.steps:,} with new weights, as there is no checkpoint.")
+        self.metrics.open(run.steps)
+        if self.collector and exact and self.collector.works_apart:
+            self.feed.collected([], run.steps, not self.collector.in_round)
+
+    def train(self) -> str | None:
+        """Why the run is finished, or None if it was stopped."""
+        self._reason = reason_to_finish(self._config, 0, self.metrics.latest)
+        try:
+            while self._move():
+                if self.progress:
+                    self.progress(self.run)
+        except Stopped:
+            self._reason = None
+            if self.collector and self.collector.works_apart:
+                self.collector.halt()
+                self.run.steps = self.collector.committed()
+        self._checkpoint(finished=self._reason is not None)
+        return self._reason
+
+    def _move(self) -> bool:
+        run = self.run
+        if self.signals.received() or run._stop_asked:
+            raise Stopped
+        if self._reason:
+            return False
+        if self.feed.update_is_due(run.steps):
+            self._collect_meanwhile()
+            self._update()
+        elif self._iteration_is_over():
+            self._end_iteration()
+        elif run.steps >= self._limit:
+            self._reason = reason_to_finish(self._config, run.steps, self.metrics.latest)
+        else:
+            self._collect()
+        return True
+
+    def _start_collecting(self, collector: Collector) -> None:
+        if not collector.is_busy:
+            steps = self.run.steps
+            collector.start(self.feed.round_size(steps), steps, self._limit - steps)
+
+    def _collect(self) -> None:
+        run, collector = self.run, self.collector
+        if collector is None:  # with nothing to collect, a step is an update
+            run.steps += 1
+            self.feed.collected([], run.steps, True)
+            return
+        self._start_collecting(collector)
+        reports = collector.finish()
+        run.steps = collector.committed()
+        self.metrics.add_episodes(episode for report in reports for episode in report.episodes)
+        self.feed.collected(reports, run.steps, not collector.in_round or run.steps >= self._limit)
+
+    def _collect_meanwhile(self) -> None:
+        """Runner processes take the next round while an off-policy learner makes this round's updates."""
+        may = self.collector and self.collector.works_apart and isinstance(self._config, OffPolicyConfig)
+        if may and self.collector and self.run.steps < self._limit and not self._iteration_is_over():
+            self._start_collecting(self.collector)
+
+    def _update(self) -> None:
+        run, config = self.run, self._config
+        batch = self.feed.batch(run.steps, self.learner.device)
+        if batch is None:
+            return
+        run.batch = batch
+        update = self.learner.update(batch, run.steps)
+        stats = {name: as_float(value) for name, value in update.stats.items()}
+        for name, value in stats.items():
+            if not math.isfinite(value):
+                raise DivergedError.of(f"{name} at step {run.steps:,}")
+        self.metrics.add("learner", stats)
+        self.feed.learned(update.errors, run.steps)
+        run.updates += 1
+
+        if isinstance(config, OffPolicyConfig):
+            interval = config.target_network_update_freq
+            waited = run.steps - self._targets_updated_at >= interval
+            if interval == 0 or (waited and not self.feed.update_is_due(run.steps)):
+                self.learner.update_targets(config.tau)
+                self._targets_updated_at = run.steps
+        for callback in self.callbacks:
+            callback(run)
+
+    def _iteration_is_over(self) -> bool:
+        new = self.run.steps - self.metrics.reported_steps
+        if self.run.steps >= self._limit:
+            return new > 0
+        return new >= self._config.min_sample_timesteps_per_iteration and not (self.collector and self.collector.in_round)
+
+    def _end_iteration(self) -> None:
+        run, config = self.run, self._config
+        iteration, evaluation = self.metrics.iteration + 1, None
+        if self.evaluator and (iteration % (config.evaluation_interval or 1) == 0 or run.steps >= self._limit):
+            evaluation = self.evaluator(run.steps)
+            self.signals.check()
+        self.metrics.end_iteration(run.steps, run.updates, evaluation)
+        log.info(_describe(self.metrics.latest))
+        self._reason = reason_to_finish(config, run.steps, self.metrics.latest)
+        if iteration % config.checkpoint_freq == 0 or self._reason:
+            self._checkpoint(finished=False)
+
+    def _checkpoint(self, finished: bool) -> None:
+        run, folder = self.run, Path(self._config.run_dir)
+        if not all(weights.isfinite().all() for weights in self.learner.parameters()):
+            raise DivergedError.of(f"a weight at step {run.steps:,}")
+        if run.store is not None:
+            run.store.sync()  # so that no checkpoint counts steps that a power cut could take
+        state = {
+            "version": VERSION,
+            "finished": finished,
+            "steps": run.steps,
+            "updates": run.updates,
+            "targets_updated_at": self._targets_updated_at,
+            "learner": self.learner.state(),
+            "feed": self.feed.state(),
+            "collector": self.collector.state() if self.collector else None,
+            "metrics": self.metrics.state(),
+            "kept": run._state(),
+            "random": _random_state(self.learner.device),
+        }
+        save_tensors(folder / POLICY, {name: tensor.cpu() for name, tensor in run.policy.state_dict().items()})
+        Checkpoints(folder).save(state, self._config.keep_checkpoints_num)
+
+
+def _describe(line: dict[str, Any]) -> str:
+    returns = {"return": line, "evaluation": line.get("evaluation", {})}
+    means = {name: group.get("episode_reward_mean") for name, group in returns.items()}
+    shown = "".join(f", {name} {mean:.1f}" for name, mean in means.items() if mean is not None)
+    return f"Iteration {line['training_iteration']}: {line['steps']:,} steps, {line['updates']:,} updates{shown}"
+
+
+def seed_everything(seed: int) -> None:
+    """Ours is torch's generator. The other two are for users' code."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    name, keys, *rest = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "python": random.getstate(),
+    }
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])

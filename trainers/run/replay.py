@@ -1,0 +1,122 @@
+"""What feeds an off-policy learner: samplers over the run's store and its other inputs, at the training intensity."""
+
+import functools
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaystore.sampler import Batch, Mix, Prioritized, Sampler, Transitions, Uniform
+from replaystore.store import Store
+from replaystore.store.errors import EmptyError
+from replaystore.trainers.collection.runner import Report
+from replaystore.trainers.config.options import OWN_STEPS, OffPolicyConfig
+from replaystore.trainers.config.values import value_at
+
+Derived = Mapping[str, Callable[[Any], Any] | None]
+
+
+def clipped(rewards: np.ndarray, limit: bool | float) -> np.ndarray:
+    return np.sign(rewards) if limit is True else rewards.clip(-limit, limit)
+
+
+def _clipped_rewards(limit: bool | float, episode: Any) -> np.ndarray:
+    return clipped(episode.rewards, limit)
+
+
+class Replay:
+    def __init__(self, config: OffPolicyConfig, stores: dict[str, Store], run_id: str, derived: Derived) -> None:
+        self._config, self._stores, self._run_id, self._derived = config, stores, run_id, derived
+        self._samplers: dict[str, Sampler] = {}
+        self._batch: Batch
+        self._owed = Fraction(0)
+        self._credited = 0
+        self.sampler: Sampler | Mix
+
+    def open(self, steps: int, state: dict[str, Any] | None, exact: bool) -> None:
+        """Steps that the checkpoint did not see earn no updates, so there is no burst to catch up."""
+        seeds = np.random.SeedSequence([self._config.seed, steps], spawn_key=[2]).generate_state(len(self._stores))
+        for name, seed in zip(self._stores, seeds.tolist(), strict=True):
+            self._samplers[name] = self._sampler_for(name, seed)
+        shares = {name: (self._samplers[name], value_at(share, steps)) for name, share in self._config.input.items()}
+        self.sampler = Mix(shares) if len(shares) > 1 else next(iter(self._samplers.values()))
+        self._credited = steps
+        if state and exact:
+            self._owed, self._credited = Fraction(state["owed"]), state["credited"]
+            if state["sources"] == self._sources():
+                self.sampler.load_state_dict(state["sampler"])
+
+    def _sampler_for(self, name: str, seed: int) -> Sampler:
+        config, buffer = self._config, self._config.replay_buffer_config
+        selection: Any = Uniform()
+        if buffer.prioritized:
+            selection = Prioritized(
+                f"run-{self._run_id}" if name == OWN_STEPS else None,
+                alpha=buffer.prioritized_replay_alpha,
+                beta=value_at(buffer.prioritized_replay_beta, 0),
+                eps=buffer.prioritized_replay_eps,
+            )
+        derived, reward = dict(self._derived), None
+        if config.clip_rewards and config.n_step > 1:  # each reward is clipped before the window sums them
+            reward = "reward_sign" if config.clip_rewards is True else f"reward_within_{config.clip_rewards}"
+            derived[reward] = functools.partial(_clipped_rewards, config.clip_rewards)
+        window = Transitions(n_step=config.n_step, gamma=config.gamma, frame_stack=config.frame_stack)
+        return Sampler(self._stores[name], selection, window, derived=derived or None, reward=reward, seed=seed)
+
+    def _sources(self) -> list[list[str]]:
+        return [[name, str(store.uuid)] for name, store in self._stores.items()]
+
+    def round_size(self, steps: int) -> int:
+        return self._config.num_envs * self._config.fragment_length
+
+    def collected(self, reports: list[Report], steps: int, round_is_over: bool) -> None:
+        config = self._config
+        if not round_is_over:
+            return
+        start = config.num_steps_sampled_before_learning_starts if config.collects else 0
+        if config.training_intensity and config.collects:
+            earning = max(0, steps - max(start, self._credited))
+            self._owed += earning * Fraction(str(config.training_intensity)) / config.train_batch_size
+        elif steps >= start and steps > self._credited:
+            self._owed += 1
+        self._credited = steps
+
+    def update_is_due(self, steps: int) -> bool:
+        return self._owed >= 1
+
+    def batch(self, steps: int, device: torch.device) -> Mapping[str, Any] | None:
+        config = self._config
+        if isinstance(self.sampler, Mix):
+            self.sampler.weights = {name: value_at(share, steps) for name, share in config.input.items()}
+        for sampler in self._samplers.values():
+            if isinstance(sampler.selection, Prioritized):
+                sampler.selection.beta = value_at(config.replay_buffer_config.prioritized_replay_beta, steps)
+        try:
+            self._batch = self.sampler.sample(config.train_batch_size)
+        except EmptyError:
+            if not config.collects:
+                raise
+            self._owed %= 1  # with derived columns, nothing can be drawn until an episode has ended
+            return None
+        if config.clip_rewards and config.n_step == 1:
+            self._batch["reward"] = clipped(self._batch["reward"], config.clip_rewards)
+        return self._batch.to_torch(device)
+
+    def learned(self, errors: torch.Tensor | None, steps: int) -> None:
+        self._owed -= 1
+        if errors is not None and self._config.replay_buffer_config.prioritized:
+            self.sampler.update_priorities(self._batch, errors.cpu().numpy())
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "owed": str(self._owed),
+            "credited": self._credited,
+            "sources": self._sources(),
+            "sampler": self.sampler.state_dict(),
+        }
+
+    def close(self) -> None:
+        for sampler in self._samplers.values():
+            sampler.close()

@@ -1,0 +1,25 @@
+"""How a run ended."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    status: Literal["finished", "already finished", "stopped", "diverged"]
+    """Only a trial of a grid search is `diverged`; a run on its own raises."""
+    reason: str
+    steps: int
+    metrics: dict[str, Any]
+    """The last line of `metrics.jsonl`."""
+    varied: dict[str, Any] = field(default_factory=dict)
+    """A trial's value of each option in the grid."""
+    trials: list["Result"] = field(default_factory=list)
+    """For a grid search, each trial. The other fields are then those of the best."""
+
+    @property
+    def score(self) -> float | None:
+        """The last evaluation's mean return, or else that of the latest training episodes."""
+        return self.metrics.get("evaluation", self.metrics).get("episode_reward_mean")

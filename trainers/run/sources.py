@@ -1,0 +1,91 @@
+"""Opening the stores that a run learns from: its own, and those of its offline input."""
+
+import logging
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaystore.store import Store
+from replaystore.store.errors import InvalidError, NotFoundError
+from replaystore.trainers.config.mistakes import suggestion
+from replaystore.trainers.config.options import OWN_STEPS, Config
+from replaystore.trainers.config.sections import DEFAULT_CAPACITY
+from replaystore.trainers.networks.encoders import Blueprint
+from replaystore.trainers.networks.policies import STATE
+from replaystore.trainers.run.folder import Record
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_NOTES = 5
+
+
+def open_inputs(config: Config, wanted: tuple[Space, Space] | None, stack: ExitStack) -> dict[str, Store]:
+    """Every source but the run's own store, in the spaces `wanted`, or else in those of the first."""
+    stores = {}
+    for source in (name for name in config.input if name != OWN_STEPS):
+        from replaystore.store.offline import open_input
+
+        observation_space, action_space = wanted or (None, None)
+        options = {"progress": _Notes(source), **_import_options(config)}
+        try:
+            store = open_input(source, observation_space=observation_space, action_space=action_space, **options)
+        except NotFoundError as error:
+            raise NotFoundError(f"input: {error}{suggestion(source, [OWN_STEPS])}") from None
+        stores[source] = stack.enter_context(store)
+        wanted = store.observation_space, store.action_space
+    return stores
+
+
+def _import_options(config: Config) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if "actions_in_input_normalized" in config.model_fields_set:
+        options["actions_normalized"] = config.actions_in_input_normalized
+    # Files often mark a time limit as a termination. The environment's own limit tells the two apart.
+    limits = [config.horizon, config.env_config.get("max_episode_steps") or _registered_limit(config.env)]
+    if any(limits):
+        options["max_episode_steps"] = min(filter(None, limits))
+    return options | config.input_config
+
+
+def _registered_limit(env: str | None) -> int | None:
+    from gymnasium import registry
+
+    spec = registry.get((env or "").rpartition(":")[2])
+    return spec.max_episode_steps if spec else None
+
+
+class _Notes:
+    """Says now and then how far a long conversion is."""
+
+    def __init__(self, source: str) -> None:
+        self._source, self._last = source, time.monotonic()
+
+    def __call__(self, done: float, total: float | None = None, note: str = "") -> None:
+        if time.monotonic() - self._last > _SECONDS_BETWEEN_NOTES:
+            self._last = time.monotonic()
+            log.info(f"Converting {self._source}: {f'{done / total:.0%}' if total else f'{done:,.0f}'} {note}".rstrip())
+
+
+def open_own_store(blueprint: Blueprint, state_size: int, record: Record | None) -> Store:
+    config, options = blueprint.config, blueprint.config.replay_buffer_config
+    path = Path(options.path or Path(config.run_dir) / "store")
+    exists = (path / "zarr.json").exists()
+    moved = InvalidError(
+        f"The run in {config.run_dir} kept its steps in {record and Path(config.run_dir) / str(record.store)}, and "
+        f"{path} is not that store. Point replay_buffer_config.path at it, or start a new run with another run_dir."
+    )
+    if record and not exists:
+        raise moved
+    capacity = options.capacity if "capacity" in options.model_fields_set else None if exists else DEFAULT_CAPACITY
+    extras = {STATE: spaces.Box(-np.inf, np.inf, (state_size,), np.float32)} if state_size and not exists else None
+    store = Store(path, blueprint.observation_space, blueprint.action_space, capacity=capacity, extras=extras)
+    if record and str(store.uuid) != record.store_uuid:
+        store.close()
+        raise moved
+    if foreign := [name for name in store.extra_spaces if name != STATE]:
+        log.warning(f"{path} has extra columns that this run knows nothing of, and fills with 0: {', '.join(foreign)}.")
+    return store

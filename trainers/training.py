@@ -1,0 +1,75 @@
+"""`train`: one run, or each trial of a grid search."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from replaystore.store.errors import InvalidError
+from replaystore.trainers.config.reader import ConfigSource, Overrides, read_trials
+from replaystore.trainers.run.result import Result
+
+if TYPE_CHECKING:
+    from replaystore.trainers.collection.environments import EnvFactory
+    from replaystore.trainers.networks.encoders import NetworkFactory
+    from replaystore.trainers.run.assembly import Loss
+    from replaystore.trainers.run.loop import Callback
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    env: "EnvFactory | None" = None,
+    network: "NetworkFactory | None" = None,
+    derived: Mapping[str, Callable[[Any], Any] | None] | None = None,
+    loss: "Loss | None" = None,
+    callbacks: "Callback | Sequence[Callback]" = (),
+    progress: "Callback | None" = None,
+) -> Result:
+    """Start the run that a YAML file or a mapping describes, or resume it if its `run_dir` holds one.
+
+    `overrides` are `"KEY=VALUE"` strings, or a mapping from dotted keys. The rest is your own code:
+
+    - `env(**env_config)` makes an environment.
+    - `network(observation_space)` makes a module from a batch of observations to `(batch, features)`.
+    - `derived` maps a name to a function of a whole episode, whose value every batch then carries under that name.
+    - `loss(batch, run)` is added to the policy's loss. If it is a module, its parameters are trained and saved too.
+    - `callbacks` are each called with the `Run` after every update, and `progress` after every update or round.
+
+    Blocks until the run ends. SIGTERM and Ctrl-C take their usual effect once a checkpoint has been written.
+    """
+    trials = read_trials(config, overrides)
+
+    # torch takes seconds to import, and a mistyped option should not wait for it.
+    from replaystore.trainers.collection.agent import DivergedError
+    from replaystore.trainers.run.assembly import UserCode, check, train_one
+
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    code = UserCode(env, network, derived or {}, loss, callbacks, progress)
+    for name, function in [("env", env), ("network", network), ("loss", loss), *(("callbacks", f) for f in callbacks)]:
+        if function is not None and not callable(function):
+            raise InvalidError(f"{name} takes a function to call, not a {type(function).__name__}.")
+    for trial in trials:
+        check(trial.config, code)
+    if not trials[0].varied:
+        return train_one(trials[0].config, code)
+
+    results: list[Result] = []
+    for number, trial in enumerate(trials, 1):
+        log.info(f"Trial {number} of {len(trials)}: {trial.config.run_dir}")
+        try:
+            result = train_one(trial.config, code.for_a_trial())
+        except DivergedError as error:
+            log.warning(str(error))
+            result = Result(Path(trial.config.run_dir), "diverged", str(error), 0, {})
+        results.append(dataclasses.replace(result, varied=trial.varied))
+        if result.status == "stopped":
+            break
+    best = max(results, key=lambda result: -math.inf if result.score is None else result.score)
+    status = "stopped" if results[-1].status == "stopped" else best.status
+    return dataclasses.replace(best, status=status, trials=results)
