@@ -49,6 +49,14 @@ def parse_filter(text: str) -> Test:
     return test
 
 
+def select_episodes(text: str | None) -> Callable[[list["EpisodeInfo"]], list["EpisodeInfo"]]:
+    """What an optional --where does to a list. Parsing comes first, so a mistake is refused before any work."""
+    if text is None:
+        return lambda episodes: episodes
+    test = parse_filter(text)
+    return lambda episodes: list(filter(test, episodes))
+
+
 def parse_field(text: str) -> Reader:
     """A reader of one field, such as `return` or `tags.run`. A missing tag reads as None."""
     parser = _Parser(text, "field")

@@ -71,6 +71,13 @@ def print_json(value: Any) -> None:
     sys.stdout.flush()
 
 
+def print_outcome(sentence: str, value: Any, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        console.print(text(sentence))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print one line a row, numbers to the right. Rich's own tables take a minute over 100,000 rows."""
     columns = list(zip(*rows, strict=True)) or [() for _ in header]

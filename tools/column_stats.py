@@ -1,0 +1,171 @@
+"""Each column's range, mean and deviation in one pass and bounded memory, and what looks wrong in them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from replaystore.store import EpisodeInfo, Store
+from replaystore.tools.columns import Column, columns_of
+from replaystore.tools.reading import Block, scan
+from replaystore.tools.terminal import count, number
+
+MOST_DIMENSIONS_LISTED = 1024
+MIN_TERMINATIONS_TO_SUSPECT = 3
+FIGURES = ("min", "max", "mean", "std", "not_finite")
+
+
+def measure(
+    store: Store, episodes: Sequence[EpisodeInfo], update: Callable[[int], None] = lambda done: None
+) -> dict[str, Any]:
+    """The figures and warnings of `episodes`. NaN and infinity are counted, and left out of the other figures."""
+    columns = columns_of(store)
+    tallies = [_Tally(column) for column in columns]
+    (rewards,) = (tally for tally in tallies if tally.column.role == "reward")
+    for blocks in scan(store, np.array([episode.id for episode in episodes], np.int64), columns):
+        for tally, block in zip(tallies, blocks, strict=True):
+            tally.add(block)
+        update(rewards.rows)
+    return {
+        "transitions": rewards.rows,
+        "episodes": len(episodes),
+        "columns": {tally.column.name: tally.report() for tally in tallies},
+        "warnings": [*(warning for tally in tallies for warning in tally.warnings()), *_time_limit_warning(episodes)],
+    }
+
+
+def table_rows(store: Store, report: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A report's figures with a row for each dimension, or one for a column too wide to list."""
+    for column in columns_of(store):
+        figures = report["columns"][column.name]
+        if figures["dimensions"] is None:
+            yield {"name": column.name, **{key: figures[key] for key in FIGURES}}
+            continue
+        for dimension in range(column.dimensions):
+            each = {key: figures["dimensions"][key][dimension] for key in FIGURES}
+            yield {"name": column.name + column.index(dimension), **each}
+
+
+def _warning(kind: str, column: str | None, message: str, place: tuple[int, int] | None = None) -> dict[str, Any]:
+    episode_id, t = place or (None, None)
+    where = f" The first is at step {t} of episode {episode_id}." if place else ""
+    return {"kind": kind, "column": column, "message": message + where, "episode_id": episode_id, "t": t}
+
+
+def _time_limit_warning(episodes: Sequence[EpisodeInfo]) -> Iterator[dict[str, Any]]:
+    lengths = [episode.length for episode in episodes if episode.ending == "terminated"]
+    if len(lengths) >= MIN_TERMINATIONS_TO_SUSPECT and len(set(lengths)) == 1:
+        yield _warning(
+            "one_length",
+            None,
+            f"All {len(lengths):,} terminations fall at length {lengths[0]}. If that is a time limit, "
+            "they should be truncations, or a learner will not bootstrap there.",
+        )
+
+
+def _bounds(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    space = column.space
+    if isinstance(space, Box):
+        return space.low.ravel(), space.high.ravel()
+    if isinstance(space, Discrete | MultiDiscrete):
+        sizes = space.n if isinstance(space, Discrete) else space.nvec
+        return np.ravel(space.start), np.ravel(space.start + (sizes - 1))
+    return np.zeros(1), np.ones(1)
+
+
+class _Tally:
+    """One column's running figures, for each dimension."""
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.rows = 0
+        self._low, self._high = _bounds(column)
+        self._finite = np.zeros(column.dimensions, np.int64)
+        self._mean, self._squares = np.zeros((2, column.dimensions))
+        self._min, self._max = np.full(column.dimensions, np.inf), np.full(column.dimensions, -np.inf)
+        self._faults: dict[str, tuple[int, tuple[int, int]]] = {}  # how many steps, and where the first is
+
+    def add(self, block: Block) -> None:
+        if len(block.values):
+            self.rows += len(block.values)
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._take(block, block.values.reshape(len(block.values), -1))
+
+    def _take(self, block: Block, values: np.ndarray) -> None:
+        low, high = values.min(0), values.max(0)
+        finite: Any = True
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            finite = np.isfinite(values)
+            self._note("not_finite", block, ~finite.all(1))
+            low, high = values.min(0, where=finite, initial=np.inf), values.max(0, where=finite, initial=-np.inf)
+        if (low < self._low).any() or (high > self._high).any():
+            self._note("outside_space", block, (((values < self._low) | (values > self._high)) & finite).any(1))
+        self._min, self._max = np.minimum(self._min, low), np.maximum(self._max, high)
+        self._merge(*(_byte_moments(values) if values.dtype == np.uint8 else _moments(values, finite)))
+
+    def _merge(self, amount: Any, mean: np.ndarray, squares: np.ndarray) -> None:
+        """Chan's update, which keeps its precision where the mean dwarfs the deviation."""
+        share, shift = amount / np.maximum(self._finite + amount, 1), mean - self._mean
+        self._squares += squares + shift * (shift * (self._finite * share))
+        self._mean += shift * share
+        self._finite += amount
+
+    def _note(self, kind: str, block: Block, faulty: np.ndarray) -> None:
+        row = faulty.argmax()
+        amount, place = self._faults.get(kind, (0, (int(block.episode_ids[row]), int(block.steps[row]))))
+        self._faults[kind] = (amount + int(faulty.sum()), place)
+
+    def report(self) -> dict[str, Any]:
+        total = int(self._finite.sum())
+        whole: dict[str, Any] = dict.fromkeys(FIGURES) | {"not_finite": self.rows * self.column.dimensions - total}
+        with np.errstate(all="ignore"):
+            if total:
+                mean = (self._finite / total) @ self._mean
+                variance = (self._squares.sum() + self._finite @ (self._mean - mean) ** 2) / total
+                whole |= {"min": self._min.min(), "max": self._max.max(), "mean": mean, "std": np.sqrt(variance)}
+            each = {
+                "min": self._min,
+                "max": self._max,
+                "mean": self._mean,
+                "std": np.sqrt(self._squares / self._finite),
+            }
+        dimensions = None
+        if self.column.dimensions <= MOST_DIMENSIONS_LISTED and not self.column.is_picture:
+            dimensions = {key: np.where(self._finite > 0, values, None).tolist() for key, values in each.items()}  # type: ignore[call-overload]
+            dimensions["not_finite"] = (self.rows - self._finite).tolist()
+        return {"count": self.rows, **whole, "dimensions": dimensions}
+
+    def warnings(self) -> Iterator[dict[str, Any]]:
+        name = self.column.name
+        for kind, fault in (("not_finite", "holds NaN or infinity"), ("outside_space", "is outside its space")):
+            if kind in self._faults:
+                amount, place = self._faults[kind]
+                yield _warning(kind, name, f"{name} {fault} at {count(amount, 'step')}.", place)
+        if constant := self._constant():
+            yield _warning("constant", name, constant)
+
+    def _constant(self) -> str | None:
+        column, fixed = self.column, np.flatnonzero((self._min == self._max) & (self._finite > 1))
+        if column.role == "reward" and self._max[0] != 0:  # the same reward for each step survived is a usual design
+            return None
+        if column.is_picture:  # most pictures have pixels that never change
+            return f"{column.name} never changes." if len(fixed) == column.dimensions else None
+        listed = [f"{column.name}{column.index(each)} = {number(self._min[each])}" for each in fixed[:8]]
+        more = f" and {len(fixed) - 8:,} more" if len(fixed) > 8 else ""
+        return f"Constant at every step: {', '.join(listed)}{more}." if listed else None
+
+
+def _moments(block: np.ndarray, finite: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+    amount = len(block) if finite is True else finite.sum(0)
+    mean = block.sum(0, np.float64, where=finite) / np.maximum(amount, 1)
+    deviations = block - mean if finite is True else np.where(finite, block - mean, 0)
+    return amount, mean, np.einsum("ij,ij->j", deviations, deviations)
+
+
+def _byte_moments(block: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+    """Frames in whole numbers, which is exact and several times faster."""
+    wide = np.uint32 if len(block) <= 1 << 16 else np.uint64
+    total = block.sum(0, wide).astype(np.float64)
+    squares = np.square(block, dtype=np.uint16).sum(0, wide)
+    return len(block), total / len(block), np.maximum(squares - total**2 / len(block), 0)

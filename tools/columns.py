@@ -1,0 +1,69 @@
+"""A store's nested values as flat, named columns: `obs.goal`, `action`, `reward`, `extras.log_prob`."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+from operator import getitem
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from replaystore.store import Store, schema, spaces
+from replaystore.tools.sources import known_name
+
+MIN_PICTURE_SIDE = 8
+
+
+class Column(NamedTuple):
+    name: str
+    role: str  # obs, action, reward or extras
+    space: Space
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    stored: schema.Column | None  # None for the reward
+
+    @property
+    def dimensions(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it is better looked at than plotted."""
+        sides = [side for side in self.shape if side >= MIN_PICTURE_SIDE]
+        return isinstance(self.space, Box) and self.role != "action" and len(sides) >= 2 and len(self.shape) <= 4
+
+    def index(self, dimension: int) -> str:
+        """A position in the flattened column as its user would write it: `[1, 2]`, or nothing for a scalar."""
+        return str([int(i) for i in np.unravel_index(dimension, self.shape)]) if self.dimensions > 1 else ""
+
+
+def columns_of(store: Store) -> list[Column]:
+    layout = store._log.schema
+    roots: dict[str, tuple[Space, Sequence[schema.Column | None]]] = {
+        "obs": (layout.observation_space, layout.obs),
+        "action": (layout.action_space, layout.action),
+        "reward": (Box(-np.inf, np.inf, (), np.float64), [None]),
+        "extras": (layout.extra_spaces, layout.extras),
+    }
+    columns: dict[str, Column] = {}
+    for role, (root, arrays) in roots.items():
+        for leaf, stored in zip(spaces.leaves(root), arrays, strict=True):
+            name = ".".join([role, *map(str, leaf.keys)])
+            name = leaf.label(role) if name in columns else name
+            columns[name] = Column(name, role, reduce(getitem, leaf.keys, root), leaf.shape, leaf.dtype, stored)  # type: ignore[arg-type]
+    return list(columns.values())
+
+
+def choose_columns(store: Store, names: Sequence[str] | None) -> list[Column]:
+    """The columns of these names or under them, as `obs.goal` is under `obs`. Without names, all."""
+    columns = columns_of(store)
+    known = dict.fromkeys(name for column in columns for name in _names_above(column.name))
+    wanted = {known_name(name, known, "column") for name in names or known}
+    return [column for column in columns if wanted.intersection(_names_above(column.name))]
+
+
+def _names_above(name: str) -> list[str]:
+    return list(accumulate(name.split("."), "{}.{}".format))

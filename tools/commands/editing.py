@@ -1,0 +1,214 @@
+"""snapshot, delete, tag and resize: looking after a store."""
+
+import json
+import re
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from replaystore.store.errors import InvalidError, StateError
+from replaystore.tools.commands.options import Json, Target, Where, Yes
+from replaystore.tools.episode_filter import select_episodes
+from replaystore.tools.terminal import confirm, count, error_console, print_json, print_outcome, print_table, size
+
+if TYPE_CHECKING:
+    from replaystore.store import EpisodeInfo, Store
+
+All = Annotated[bool, typer.Option("--all", help="Every episode.")]
+_AMOUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmgt]?)(i?)(b?)")
+
+
+def register(app: typer.Typer) -> None:
+    for command in (snapshot, delete, tag, resize):
+        app.command(rich_help_panel="Change")(command)
+
+
+def snapshot(
+    target: Target,
+    name: Annotated[str | None, typer.Argument(help="The snapshot to take. Without one, all are listed.")] = None,
+    drop: Annotated[bool, typer.Option("--drop", help="Drop the snapshot instead.")] = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Take a named, unchanging view of a store, list them, or drop one."""
+    from replaystore.tools.sources import known_name, open_for_editing, open_for_reading
+
+    if name is None:
+        if drop:
+            raise InvalidError("Name the snapshot to drop. Without --drop, this command lists them.")
+        with open_for_reading(target) as store:
+            listed = [_describe_snapshot(store, each) for each in store.snapshots()]
+        header = ["name", "transitions", "episodes"]
+        return print_json(listed) if as_json else print_table(header, [list(each.values()) for each in listed])
+    with open_for_editing(target) as store:
+        if drop:
+            known_name(name, store.snapshots(), "snapshot")
+            confirm(f"This drops the snapshot {name!r} of {store.path}. Steps that only it holds are lost.", yes)
+            store.drop_snapshot(name)
+            return print_outcome(f"Dropped the snapshot {name!r}.", {"dropped": name}, as_json)
+        if name in store.snapshots():
+            raise InvalidError(
+                f"The snapshot {name!r} exists, and snapshots never change. Drop it or take another name."
+            )
+        taken = _describe_snapshot(store, name)
+    print_outcome(f"Took the snapshot {name!r} of {count(taken['transitions'], 'transition')}.", taken, as_json)
+
+
+def _describe_snapshot(store: "Store", name: str) -> dict[str, Any]:
+    with store.snapshot(name) as view:
+        return {"name": name, "transitions": len(view), "episodes": len(view.episodes())}
+
+
+def delete(
+    target: Target,
+    ids: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="The episodes.")] = None,
+    where: Where = None,
+    everything: All = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Delete episodes, by id or by filter."""
+    from replaystore.tools.sources import open_for_editing
+
+    with open_for_editing(target) as store:
+        chosen = _chosen(store, ids or [], where, everything)
+        if writing := [episode for episode in chosen if episode.ending == "open"]:
+            if ids:
+                raise StateError(f"Episode {writing[0].id} is still being written. Delete it once it has ended.")
+            error_console.print(f"Leaving out {_named(writing)}, still being written.")
+            chosen = [episode for episode in chosen if episode.ending != "open"]
+        held = sum(episode.length - episode.first_step for episode in chosen)
+        if chosen:
+            amount = f"{held:,} of the {count(len(store), 'transition')} in {store.path}"
+            confirm(f"This deletes {_named(chosen)} for good: {amount}.", yes)
+            store.delete([episode.id for episode in chosen])
+    outcome = {"deleted": [episode.id for episode in chosen], "transitions": held}
+    print_outcome(f"Deleted {count(len(chosen), 'episode')}." if chosen else "No episode matches.", outcome, as_json)
+
+
+def tag(
+    target: Target,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ID]... [NAME=VALUE]...", help="Episodes, and tags to set. A value is JSON or text."),
+    ] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Remove this tag. Repeatable.")] = None,
+    where: Where = None,
+    everything: All = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Set or remove episodes' tags."""
+    from replaystore.tools.sources import open_for_editing
+
+    ids, tags = _ids_and_tags(words or [])
+    remove = [name.removeprefix("tags.") for name in remove or []]
+    if not tags and not remove:
+        raise InvalidError("Give a tag to set, as in success=true, or --remove NAME.")
+    if both := tags.keys() & set(remove):
+        raise InvalidError(f"The tag {min(both)!r} is both set and removed. Choose one.")
+    changes = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in tags.items()]
+    change = ", ".join(changes + [f"no {name}" for name in remove])
+    with open_for_editing(target) as store:
+        chosen = _chosen(store, ids, where, everything)
+        if losing := sum(_loses_a_value(episode.tags, tags, remove) for episode in chosen):
+            confirm(f"This tags {_named(chosen)} in {store.path}: {change}. An old value is lost in {losing:,}.", yes)
+        if chosen:
+            store.tag([episode.id for episode in chosen], tags, remove)
+    sentence = f"Tagged {count(len(chosen), 'episode')}: {change}." if chosen else "No episode matches."
+    print_outcome(sentence, {"tagged": [episode.id for episode in chosen]}, as_json)
+
+
+def _loses_a_value(old: dict[str, Any], new: dict[str, Any], remove: list[str]) -> bool:
+    return any(name in old for name in remove) or any(old.get(name, value) != value for name, value in new.items())
+
+
+def _ids_and_tags(words: list[str]) -> tuple[list[int], dict[str, Any]]:
+    ids, tags = [], {}
+    for word in words:
+        name, is_tag, value = word.partition("=")
+        if is_tag and name and not re.search(r"[<>!\s]$", name) and not value.startswith("="):
+            tags[name.removeprefix("tags.")] = _tag_value(value)
+        elif word.isdecimal() and len(word) < 20:
+            ids.append(int(word))
+        else:
+            raise InvalidError(f"{word!r} is neither an episode's id nor NAME=VALUE. A filter goes after --where.")
+    return ids, tags
+
+
+def _tag_value(value: str) -> Any:
+    try:
+        return json.loads(value.lower() if value in ("True", "False") else value, parse_constant=str)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _chosen(store: "Store", ids: list[int], where: str | None, everything: bool) -> list["EpisodeInfo"]:
+    from replaystore.tools.reading import find_episode
+
+    if everything == (bool(ids) or where is not None):
+        raise InvalidError("Say which episodes: by their ids or --where FILTER, or else --all.")
+    return select_episodes(where)([find_episode(store, id) for id in sorted(set(ids))] if ids else store.episodes())
+
+
+def _named(episodes: list["EpisodeInfo"]) -> str:
+    ids = ", ".join(str(episode.id) for episode in episodes[:8]) + (", ..." if len(episodes) > 8 else "")
+    return f"{count(len(episodes), 'episode')} ({ids})"
+
+
+def resize(
+    target: Target,
+    capacity: Annotated[str | None, typer.Option(metavar="N", help="Transitions, such as 500k, or none.")] = None,
+    max_bytes: Annotated[str | None, typer.Option(metavar="SIZE", help="Disk space, such as 20GB, or none.")] = None,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Change how much a store may hold. The oldest transitions make way."""
+    from replaystore.tools.sources import open_for_editing
+
+    given = {"capacity": capacity, "max_bytes": max_bytes}
+    bounds = {name: _amount(name, value) for name, value in given.items() if value is not None}
+    if not bounds:
+        raise InvalidError("Give --capacity, --max-bytes or both.")
+    with open_for_editing(target) as store:
+        before = len(store)
+        if losses := _losses(store, bounds.get("capacity"), bounds.get("max_bytes")):
+            confirm(f"This shrinks {store.path}: {'; '.join(losses)}.", yes)
+        store.resize(**bounds)
+        outcome: dict[str, Any] = {"capacity": store.capacity, "max_bytes": store.max_bytes, "transitions": len(store)}
+    limits = f"Capacity {f'{store_capacity:,}' if (store_capacity := outcome['capacity']) else 'none'}"
+    limits += f", size limit {size(outcome['max_bytes']) if outcome['max_bytes'] else 'none'}"
+    print_outcome(
+        f"{limits}. It holds {count(outcome['transitions'], 'transition')}, and held {before:,}.", outcome, as_json
+    )
+
+
+def _losses(store: "Store", capacity: int | None, max_bytes: int | None) -> list[str]:
+    losses = []
+    if capacity is not None and capacity < len(store):
+        losses.append(
+            f"the oldest {len(store) - capacity:,} of its {count(len(store), 'transition')} are evicted for good"
+        )
+    if max_bytes is not None and (store.max_bytes is None or max_bytes < store.max_bytes):
+        used = sum(on_disk for on_disk, _ in store.disk_usage().values())
+        losses.append(
+            f"it takes {size(used)}, and the oldest transitions are evicted to keep it within {size(max_bytes)}"
+        )
+    return losses
+
+
+def _amount(name: str, value: str) -> int | None:
+    typed = value.strip().lower()
+    if typed in ("none", "null", "unbounded", "unlimited"):
+        return None
+    if (match := _AMOUNT.fullmatch(typed)) and (name == "max_bytes" or not (match[3] or match[4])):
+        power = " kmgt".index(match[2] or " ")
+        amount = Decimal(match[1].replace(",", "")) * (1024 if match[3] else 1000) ** power
+        is_whole = "." not in typed or "e" in typed or power > 0  # 500.000 is a half million in much of the world
+        if is_whole and 1 <= amount < 1 << 62:
+            return int(amount)
+    examples = "500000, 500k or 1e6" if name == "capacity" else "500MB, 20GB or 2GiB"
+    raise InvalidError(
+        f"--{name.replace('_', '-')} takes a positive amount such as {examples}, or none; not {value!r}."
+    )

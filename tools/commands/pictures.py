@@ -1,0 +1,245 @@
+"""plot, render and view: a store as pictures."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from replaystore.store.errors import InvalidError, NotFoundError, import_extra
+from replaystore.tools.commands.inspection import PANEL
+from replaystore.tools.commands.options import (
+    Env,
+    EnvConfig,
+    EpisodeId,
+    Force,
+    Json,
+    Snapshot,
+    Source,
+    Start,
+    Stop,
+    Where,
+)
+from replaystore.tools.curves import HEADLINE, METRICS_FILE, Curves
+from replaystore.tools.episode_filter import select_episodes
+from replaystore.tools.terminal import count, print_outcome, progress
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from replaystore.store import EpisodeInfo, Store
+
+DEFAULT_FPS = 30
+
+
+def register(app: typer.Typer) -> None:
+    for command in (plot, render, view):
+        app.command(rich_help_panel=PANEL)(command)
+
+
+def _kind(output: Path, *kinds: str) -> str:
+    if (kind := output.suffix.lower().removeprefix(".")) not in kinds:
+        raise InvalidError(f"--output must end in .{' or .'.join(kinds)}, and {output} does not.")
+    return kind
+
+
+@contextmanager
+def _replacing(output: Path) -> Iterator[Path]:
+    """A failure leaves neither half a file nor a damaged older one."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_name(f".replaystore-{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def plot(
+    sources: Annotated[list[str], typer.Argument(metavar="STORE...", help="Stores, run folders or offline files.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .svg file.")] = Path("plot.png"),
+    episode: Annotated[int | None, typer.Option(metavar="ID", help="Plot this episode's traces.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Plot this key of the runs' metrics. Repeatable.")
+    ] = None,
+    where: Where = None,
+    smooth: Annotated[int | None, typer.Option(min=1, help="How many points the running mean takes in.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Plot returns over time, an episode's traces, or several runs' learning curves."""
+    kind = _kind(output, "png", "svg")
+    if episode is not None and (len(sources) > 1 or metric or where is not None or smooth):
+        raise InvalidError("--episode takes one store, and none of --metric, --where and --smooth.")
+    if metric and where is not None:
+        raise InvalidError(
+            "--where picks a store's episodes, and --metric reads a run's log, which has none. Give one."
+        )
+    logs = [_metrics_file(source) for source in sources]
+    compares_runs = where is None and all(logs) and (len(sources) > 1 or Path(sources[0]).is_file())
+    with _replacing(output) as partial:
+        if episode is not None:
+            drawn = _plot_episode(sources[0], episode, partial, kind)
+        elif metric or compares_runs:
+            drawn = _plot_curves(sources, metric or [], smooth, partial, kind)
+        else:
+            drawn = _plot_returns(sources, where, smooth, partial, kind)
+    print_outcome(f"Wrote {output}: {drawn}.", {"path": output}, as_json)
+
+
+def _metrics_file(source: str) -> Path | None:
+    path = Path(source).expanduser()
+    path = path if path.name == METRICS_FILE else path / METRICS_FILE
+    return path if path.is_file() else None
+
+
+def _plot_episode(source: str, id: int, path: Path, kind: str) -> str:
+    from replaystore.tools import plots
+    from replaystore.tools.reading import find_episode, held_steps
+    from replaystore.tools.sources import open_for_reading
+    from replaystore.tools.traces import episode_traces
+
+    with open_for_reading(source) as store:
+        episode = find_episode(store, id)
+        traces = episode_traces(store, episode, held_steps(episode), {})
+    with plots.panels(path, kind, len(traces)) as stack:
+        plots.draw_traces(stack, episode, traces)
+    return f"the traces of episode {id}"
+
+
+def _plot_curves(sources: list[str], metrics: list[str], smooth: int | None, path: Path, kind: str) -> str:
+    from replaystore.tools import plots
+    from replaystore.tools.sources import known_name
+
+    runs = {}
+    for source in sources:
+        if (log := _metrics_file(source)) is None:
+            raise NotFoundError(f"{source} has no {METRICS_FILE}. Learning curves come from run folders.")
+        runs[source] = Curves(log).read()
+    names = list(dict.fromkeys(name for curves in runs.values() for name in curves))
+    metrics = [known_name(name, names, "metric") for name in metrics]
+    metrics = metrics or [name for name in names if name.endswith(HEADLINE)] or [known_name(HEADLINE, names, "metric")]
+    with plots.panels(path, kind, len(metrics)) as stack:
+        plots.draw_curves(stack, runs, metrics, smooth)
+    return f"{', '.join(metrics)} of {count(len(runs), 'run')}"
+
+
+def _plot_returns(sources: list[str], where: str | None, smooth: int | None, path: Path, kind: str) -> str:
+    from replaystore.tools import plots
+    from replaystore.tools.sources import open_for_reading
+    from replaystore.tools.summary import finished
+
+    select, episodes = select_episodes(where), {}
+    for source in sources:
+        with open_for_reading(source) as store:
+            episodes[source] = finished(select(store.episodes()))
+    if not (total := sum(map(len, episodes.values()))):
+        raise InvalidError("No episode matches the filter." if where else "There are no episodes to plot yet.")
+    with plots.panels(path, kind, 1) as (axes,):
+        plots.draw_returns(axes, episodes, smooth)
+    return f"the returns of {count(total, 'episode')}"
+
+
+def render(
+    source: Source,
+    id: EpisodeId,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .gif or .mp4 file.", show_default="episode-ID.gif")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column that holds the frames.", show_default="the first")
+    ] = None,
+    env: Env = None,
+    env_config: EnvConfig = None,
+    force: Force = False,
+    start: Start = 0,
+    stop: Stop = None,
+    fps: Annotated[
+        float | None, typer.Option(min=0.1, max=1000, help="Steps a second.", show_default="the environment's, or 30")
+    ] = None,
+    scale: Annotated[int, typer.Option(min=1, max=16, help="Enlarge the frames this many times.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Write an episode as GIF or MP4, from its stored frames or by replaying it."""
+    from replaystore.tools import frames
+    from replaystore.tools.reading import find_episode, step_range
+    from replaystore.tools.sources import open_for_reading
+    from replaystore.tools.video import write_video
+
+    output = output or Path(f"episode-{id}.gif")
+    kind, config = _kind(output, "gif", "mp4"), _replay_config(env, env_config, force)
+    if env is not None and column is not None:
+        raise InvalidError("The pictures come from --column or from --env. Give one.")
+    with open_for_reading(source) as store, _replacing(output) as partial, progress("Rendering") as update:
+        episode = find_episode(store, id)
+        steps = step_range(episode, start, stop)
+
+        def write(pictures: Iterator["np.ndarray"], rate: float | None) -> int:
+            enlarged = (picture.repeat(scale, 0).repeat(scale, 1) for picture in pictures)
+            return write_video(enlarged, partial, kind, rate or DEFAULT_FPS, lambda done: update(done, len(steps)))
+
+        if env is None:
+            written = write(_stored(store, episode, column, steps), fps)
+        else:
+            with closing(frames.make_env(store, env, config)) as made:
+                replay = islice(frames.replay(store, episode, made, check=not force), steps.start, steps.stop)
+                written = write((frames.picture_of(made) for _ in replay), fps or made.metadata.get("render_fps"))
+    print_outcome(f"Wrote {output}: {count(written, 'frame')}.", {"path": output, "frames": written}, as_json)
+
+
+def _stored(store: "Store", episode: "EpisodeInfo", name: str | None, steps: range) -> Iterator["np.ndarray"]:
+    from replaystore.tools.columns import columns_of
+    from replaystore.tools.frames import stored_frames
+    from replaystore.tools.sources import known_name
+
+    pictures = {column.name: column for column in columns_of(store) if column.is_picture}
+    if not pictures:
+        raise InvalidError("This store holds no frames. To replay the episode, name its environment with --env.")
+    column = pictures[known_name(name or next(iter(pictures)), pictures, "column of frames")]
+    return stored_frames(store, episode, column, steps)
+
+
+def _replay_config(env: str | None, env_config: str | None, force: bool) -> dict[str, Any]:
+    if env is None and (env_config is not None or force):
+        raise InvalidError("--env-config and --force are about a replay, so they need --env.")
+    try:
+        config = json.loads(env_config or "{}")
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise InvalidError(f"""--env-config takes a JSON object, as in '{{"g": 9.81}}'; not {env_config}.""")
+    return config
+
+
+def view(
+    source: Source,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The port.", show_default="8470, or any that is free")
+    ] = None,
+    open_browser: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
+    env: Env = None,
+    env_config: EnvConfig = None,
+    force: Force = False,
+    snapshot: Snapshot = None,
+    as_json: Json = False,
+) -> None:
+    """Browse a store, live, in a page served to this machine alone."""
+    for module in ("flask", "waitress", "plotly", "PIL"):
+        import_extra(module, "viewer")
+    from replaystore.tools.sources import open_for_reading
+    from replaystore.tools.viewer.app import create_app
+    from replaystore.tools.viewer.replays import Replays
+    from replaystore.tools.viewer.server import listen, serve
+
+    config = _replay_config(env, env_config, force)
+    with open_for_reading(source, snapshot) as store, listen(port) as listener:
+        replays = None if env is None else Replays(store, env, config, check=not force)
+        app = create_app(store, source, replays)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        print_outcome(f"Serving {source} at {url} until Ctrl-C.", {"url": url}, as_json)
+        if open_browser:
+            typer.launch(url)
+        serve(app, listener)

@@ -1,0 +1,111 @@
+"""An episode as RGB pictures: from its stored frames, or by replaying it in an environment."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from replaystore.store import EpisodeInfo, Store, spaces
+from replaystore.store.errors import InvalidError
+from replaystore.tools.columns import Column, columns_of
+from replaystore.tools.reading import held_steps, read_pieces
+
+
+def to_rgb(value: np.ndarray, column: Column) -> np.ndarray:
+    """One value of a picture column as (height, width, 3) uint8. Of a stack, the newest frame."""
+    frame = value[-1] if value.ndim == 4 else value
+    if frame.ndim == 3:
+        frame = np.moveaxis(frame, 0, -1) if frame.shape[0] < frame.shape[-1] else frame
+        frame = frame[..., -3:] if frame.shape[-1] % 3 == 0 else frame[..., -1]
+    if frame.dtype != np.uint8:
+        frame = _to_bytes(frame.astype(np.float64), column)
+    elif 0 < (high := int(column.space.high.max())) < 128:  # type: ignore[attr-defined]
+        frame = np.minimum(frame, high) * np.uint8(255 // high)  # a grid of a few codes would look black
+    return np.ascontiguousarray(frame if frame.ndim == 3 else np.stack([frame] * 3, axis=-1))
+
+
+def _to_bytes(frame: np.ndarray, column: Column) -> np.ndarray:
+    frame = np.nan_to_num(frame, posinf=0, neginf=0)
+    low, high = float(column.space.low.min()), float(column.space.high.max())  # type: ignore[attr-defined]
+    if not 0 < high - low < 1e6:
+        low, high = frame.min(), frame.max()
+    return np.clip((frame - low) * (255 / (high - low or 1)), 0, 255).round().astype(np.uint8)
+
+
+def stored_frames(store: Store, episode: EpisodeInfo, column: Column, steps: range) -> Iterator[np.ndarray]:
+    for _, (values,) in read_pieces(store, episode, [column], steps):
+        for value in values:
+            yield to_rgb(value, column)
+
+
+def make_env(store: Store, name: str, config: dict[str, Any]) -> gymnasium.Env:
+    """`name` comes from the user and never from a store, because making an environment runs its code."""
+    from replaystore.trainers.collection.environments import EnvMaker
+
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    was_preprocessed = store.observation_space.shape == (84, 84)
+    return EnvMaker(name, config | {"render_mode": "rgb_array"}, preprocess_atari=was_preprocessed)()
+
+
+def replay(store: Store, episode: EpisodeInfo, env: gymnasium.Env, check: bool) -> Iterator[int]:
+    """Puts `env` at each step in turn, and yields the step. With `check`, straying from the store is refused."""
+    _check_replayable(store, episode, env)
+    columns = columns_of(store)
+    observed, acted = ([column for column in columns if column.role == role] for role in ("obs", "action"))
+    observation, _ = env.reset(seed=episode.seed)
+    action = None
+    for first, arrays in read_pieces(store, episode, observed + acted, held_steps(episode)):
+        observations, actions = arrays[: len(observed)], arrays[len(observed) :]
+        for row in range(len(observations[0])):
+            if action is not None:
+                observation = env.step(action)[0]
+            if check and not _same(env.observation_space, observation, [values[row] for values in observations]):
+                raise InvalidError(
+                    f"The replay of episode {episode.id} differs from the store at step {first + row}, so its pictures "
+                    "would mislead. Name the environment and --env-config that recorded it, or pass --force if "
+                    "only a wrapper changed the observations."
+                )
+            yield first + row
+            if row < len(actions[0]):
+                action = spaces.unflatten(store.action_space, [values[row] for values in actions])
+
+
+def _check_replayable(store: Store, episode: EpisodeInfo, env: gymnasium.Env) -> None:
+    if episode.seed is None:
+        raise InvalidError(f"Episode {episode.id} has no recorded seed, so it can't be replayed. Seed each reset.")
+    if episode.first_step:
+        raise InvalidError(
+            f"The first {episode.first_step} steps of episode {episode.id} were evicted, so it can't be replayed."
+        )
+    stored, wanted = (
+        [(leaf.shape, leaf.dtype.kind == "f") for leaf in spaces.leaves(space)]
+        for space in (store.action_space, env.action_space)
+    )
+    if stored != wanted or (
+        isinstance(env.action_space, gymnasium.spaces.Discrete) and env.action_space != store.action_space
+    ):
+        raise InvalidError(
+            f"The store's actions are {store.action_space}, but the environment takes {env.action_space}."
+        )
+
+
+def _same(space: gymnasium.Space, observation: Any, stored: list[np.ndarray]) -> bool:
+    replayed = spaces.flatten(space, observation)
+    return len(replayed) == len(stored) and all(
+        np.shape(one) == np.shape(other) and np.allclose(one, other, rtol=1e-4, atol=1e-5, equal_nan=True)
+        for one, other in zip(replayed, stored, strict=True)
+    )
+
+
+def picture_of(env: gymnasium.Env) -> np.ndarray:
+    try:
+        picture: Any = env.render()
+    except (gymnasium.error.Error, NotImplementedError) as error:
+        raise InvalidError(f"The environment can't draw itself: {error or 'it has no render method'}") from error
+    if np.ndim(picture) != 3:
+        raise InvalidError('The environment gives no pictures in render_mode "rgb_array".')
+    return np.ascontiguousarray(picture[..., :3], np.uint8)

@@ -1,0 +1,61 @@
+// The one place that calls Plotly. Plotly reads a little HTML in labels, so names from a store stay out of it:
+// they go in the headings and keys around a chart.
+
+import { h } from "./elements.js";
+
+export const PALETTE = ["#3b7ddd", "#e8871e", "#22a06b", "#d9534f", "#9a6bd6", "#17a5b8", "#d667a8", "#8f9a2b"];
+export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+export function chart(height) {
+  const element = h("div");
+  element.style.height = `${height}px`;
+  return element;
+}
+
+// `events` maps Plotly's event names to handlers, which are attached at the first drawing.
+export async function draw(element, traces, { x = {}, y = {}, ...layout } = {}, events = {}) {
+  const isNew = !element.data;
+  const axis = ({ title, ...rest }) => ({
+    gridcolor: colour("line"),
+    zeroline: false,
+    exponentformat: "SI",
+    minexponent: 4,
+    title: title && { text: title, standoff: 6, font: { size: 12 } },
+    ...rest,
+  });
+  await Plotly.react(
+    element,
+    traces,
+    {
+      margin: { l: 52, r: 10, t: 4, b: x.title ? 40 : 22 },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
+      hoverlabel: { bgcolor: colour("card"), bordercolor: colour("muted"), font: { color: colour("ink") } },
+      showlegend: false,
+      uirevision: "kept", // a zoom survives new data
+      xaxis: axis({ type: "linear", ...x }),
+      yaxis: axis({ type: "linear", ...y }),
+      ...layout,
+    },
+    { responsive: true, displayModeBar: false, showTips: false, doubleClick: "autosize" },
+  );
+  if (isNew) for (const [name, handler] of Object.entries(events)) element.on?.(`plotly_${name}`, handler);
+}
+
+// A click on a bar gives `onpick` its bounds.
+export function histogram(element, { edges, counts }, { x = {}, y = {} }, onpick) {
+  const bounds = counts.map((_, index) => edges.slice(index, index + 2));
+  const bars = {
+    type: "bar",
+    x: bounds.map(([low]) => low),
+    offset: 0,
+    width: bounds.map(([low, high]) => high - low),
+    y: counts,
+    customdata: bounds,
+    marker: { color: colour("accent"), line: { color: colour("card"), width: 1 } },
+    hovertemplate: "%{y:,} from %{customdata[0]:.4~g} to under %{customdata[1]:.4~g}<extra></extra>",
+  };
+  const events = onpick ? { click: ({ points }) => onpick(...points[0].customdata) } : {};
+  return draw(element, [bars], { x: { showgrid: false, ...x }, y: { fixedrange: true, ...y }, hovermode: "x" }, events);
+}

@@ -1,0 +1,157 @@
+"""What the pages about a whole store draw. Each answer is small, however many episodes there are."""
+
+import math
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaystore.store import EpisodeInfo, Store
+from replaystore.tools.column_stats import measure, table_rows
+from replaystore.tools.curves import METRICS_FILE, Curves
+from replaystore.tools.episode_filter import select_episodes, sort_episodes
+from replaystore.tools.priority_report import describe_priorities
+from replaystore.tools.series import default_window, histogram, running_mean, thin
+from replaystore.tools.sources import is_run, known_name
+from replaystore.tools.summary import common_tag_names, describe_episodes, describe_store, finished
+from replaystore.tools.terminal import text
+from replaystore.tools.viewer.labels import episode_labels, tag_chip, tag_field
+from replaystore.tools.viewer.memo import Memo
+
+PAGE_ROWS = 50
+MOST_POINTS = 2000
+MOST_TAGS = 12
+MOST_CURVES = 60
+
+
+class Order(NamedTuple):
+    where: str | None
+    sort: str
+    descending: bool
+
+
+class StorePages:
+    def __init__(self, store: Store, source: str) -> None:
+        self._store, self._source = store, source
+        self._memo = Memo()
+        folder = Path(source).expanduser()
+        folder = folder if is_run(source) or not is_run(str(folder.parent)) else folder.parent
+        self._curves, self._curves_lock = Curves(folder / METRICS_FILE), threading.Lock()
+
+    def _episodes(self) -> list[EpisodeInfo]:
+        return self._memo.get("episodes", self._store.episodes)
+
+    def _listed(self, order: Order) -> list[EpisodeInfo]:
+        select, episodes = select_episodes(order.where), self._episodes()
+        return self._memo.get(order, lambda: sort_episodes(select(episodes), order.sort, order.descending))
+
+    def status(self) -> dict[str, Any]:
+        return {"source": text(self._source), "writers": len(self._store.live_writers())}
+
+    def overview(self, where: str | None) -> dict[str, Any]:
+        select, episodes = select_episodes(where), self._episodes()
+        return self._memo.get(("overview", where), lambda: _overview(self._store, episodes, select(episodes)))
+
+    def table(self, order: Order, page: int) -> dict[str, Any]:
+        listed = self._listed(order)
+        pages = max(1, math.ceil(len(listed) / PAGE_ROWS))
+        page = min(max(page, 1), pages)
+        shown = listed[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+        names = sorted(common_tag_names(shown, MOST_TAGS))
+        return {
+            "total": len(self._episodes()),
+            "matched": len(listed),
+            "page": page,
+            "pages": pages,
+            "tags": [{"name": text(name), "field": tag_field(name)} for name in names],
+            "episodes": [episode_labels(episode, names) for episode in shown],
+        }
+
+    def neighbours(self, id: int, order: Order) -> dict[str, int | None]:
+        ids: list[int | None] = [None, *(episode.id for episode in self._listed(order)), None]
+        place = ids.index(id) if id in ids else None
+        return {"previous": ids[place - 1] if place else None, "next": ids[place + 1] if place else None}
+
+    def stats(self) -> dict[str, Any]:
+        report = measure(self._store, self._episodes())
+        rows = [row | {"name": text(row["name"])} for row in table_rows(self._store, report)]
+        warnings = [warning | {"message": text(warning["message"])} for warning in report["warnings"]]
+        return {
+            "transitions": report["transitions"],
+            "episodes": report["episodes"],
+            "rows": rows,
+            "warnings": warnings,
+        }
+
+    def priorities(self, name: str | None) -> dict[str, Any]:
+        names = self._store.priority_sets()
+        if not names and name is None:
+            return {"names": names, "report": None}
+        chosen = known_name(name or names[0], names, "priority set")
+        report = self._memo.get(("priorities", chosen), lambda: describe_priorities(self._store, chosen, 13, 40))
+        return {"names": names, "report": report}
+
+    def curves(self) -> dict[str, Any]:
+        thinned = []
+        with self._curves_lock:
+            for name, curve in list(self._curves.read().items())[:MOST_CURVES]:
+                values = np.array(curve.values)
+                kept = thin(values, MOST_POINTS // 2)
+                thinned.append({"name": text(name), "steps": np.array(curve.steps)[kept], "values": values[kept]})
+        return {"curves": thinned}
+
+
+def _overview(store: Store, episodes: list[EpisodeInfo], matched: list[EpisodeInfo]) -> dict[str, Any]:
+    summary = describe_store(store, episodes)
+    described = dict(summary) if matched is episodes else describe_episodes(matched)
+    tags = list(described["tags"].items())[:MOST_TAGS]
+    summary["columns"] = {text(name): column for name, column in summary["columns"].items()}
+    compared = finished(matched)
+    returns = np.array([episode.total_reward for episode in compared], np.float64)
+    lengths = np.array([episode.length for episode in compared], np.float64)
+    return {
+        "store": summary | {"tags": None},
+        "matched": {key: described[key] for key in ("episodes", "endings", "returns", "lengths")},
+        "tags": [_tag_row(name, tag) for name, tag in tags],
+        "timeline": _timeline(matched, compared, returns),
+        "returns": histogram(returns),
+        "lengths": histogram(lengths),
+        "extremes": _extremes(matched, compared, returns, lengths),
+    }
+
+
+def _tag_row(name: str, tag: dict[str, Any]) -> dict[str, Any]:
+    values = [tag_chip(name, each["value"]) | {"episodes": each["episodes"]} for each in tag["commonest"][:6]]
+    return {"name": text(name), "values": values, "more": tag["distinct"] - len(values)}
+
+
+def _point(episode: EpisodeInfo) -> dict[str, Any]:
+    return {"id": episode.id, "total_reward": episode.total_reward, "length": episode.length, "ending": episode.ending}
+
+
+def _timeline(matched: Sequence[EpisodeInfo], compared: Sequence[EpisodeInfo], returns: np.ndarray) -> dict[str, Any]:
+    window = default_window(len(returns))
+    mean = running_mean(returns, window)
+    everything = np.array([episode.total_reward for episode in matched], np.float64)
+    # Extremes alone would draw two bands with nothing between, so an even sample goes with them.
+    even = np.arange(0, len(matched), max(1, math.ceil(len(matched) / MOST_POINTS)))
+    kept = np.union1d(thin(everything, MOST_POINTS // 4), even)
+    on_line = thin(mean, MOST_POINTS // 2)
+    return {
+        "points": [_point(matched[index]) for index in kept if math.isfinite(everything[index])],
+        "mean": {"id": [compared[index].id for index in on_line], "value": mean[on_line], "window": window},
+    }
+
+
+def _extremes(
+    matched: Sequence[EpisodeInfo], compared: Sequence[EpisodeInfo], returns: np.ndarray, lengths: np.ndarray
+) -> list[dict[str, Any]]:
+    if not matched:
+        return []
+    found = {"return not finite": next((each for each in matched if not math.isfinite(each.total_reward)), None)}
+    if not np.isnan(returns).all():
+        found |= {"lowest return": compared[np.nanargmin(returns)], "highest return": compared[np.nanargmax(returns)]}
+    found |= {"shortest": compared[lengths.argmin()], "longest": compared[lengths.argmax()], "newest": matched[-1]}
+    return [{"why": why, **_point(episode)} for why, episode in found.items() if episode is not None]
