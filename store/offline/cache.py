@@ -1,0 +1,172 @@
+"""Offline input for training: a source is converted to a store once, and that is reused until the source changes.
+
+    <cache>/<name>-<digest of the source's path, options and spaces>/<digest of its files' sizes and times>/
+        store/  summary.json  users
+
+The summary is written last, and marks the store as complete. Every reader holds `users` shared.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import sys
+import weakref
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaystore.store import spaces as store_spaces
+from replaystore.store.files import disk_errors, write_atomically
+from replaystore.store.locks import FileLock
+from replaystore.store.offline.environment import Environment, environment_of
+from replaystore.store.offline.importing import Progress, run_import
+from replaystore.store.offline.metadata import read_json
+from replaystore.store.offline.options import ImportOptions, parse_options
+from replaystore.store.offline.readers.store import state_of
+from replaystore.store.offline.sources import Source
+from replaystore.store.offline.space_json import space_leaves
+from replaystore.store.offline.summary import ImportSummary
+from replaystore.store.store import Store
+
+_VERSION = 1
+"""Raise this when the same file would convert differently."""
+
+_log = logging.getLogger("replaystore")
+
+
+def open_input(
+    source: str | os.PathLike[str],
+    *,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Store:
+    """A read-only store of anything that `import_source` takes, or of a store or a run folder.
+
+    A store whose spaces fit is opened as it is, and followed live. Anything else is cast to the spaces and converted
+    into REPLAYSTORE_CACHE, or else the user's cache folder. Of several processes that ask at once, one converts and
+    the others wait. What was assumed goes to the "replaystore" logger, on every call.
+    """
+    parsed = parse_options(options)
+    environment = environment_of(parsed, observation_space, action_space)
+    changes_steps = parsed.actions_normalized or parsed.policy or parsed.columns
+    with disk_errors(cache_folder()):
+        found = Source(source, parsed)
+        if [entry.kind for entry in found.inputs] == ["store"] and not changes_steps:
+            store = Store(found.inputs[0].path, readonly=True)
+            if fits(store.observation_space, environment.observation_space) and fits(
+                store.action_space, environment.action_space
+            ):
+                return store
+            store.close()
+        return _converted(found, parsed, environment, progress)
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("REPLAYSTORE_CACHE"):
+        return Path(folder).expanduser().absolute()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(usual).expanduser() / "replaystore"
+
+
+def _converted(source: Source, options: ImportOptions, environment: Environment, progress: Progress | None) -> Store:
+    slot = cache_folder() / _slot_name(source, options, environment)
+    entry = slot / _state(source)
+    slot.mkdir(parents=True, exist_ok=True)
+    converting, using = FileLock(slot / "lock"), FileLock(entry / "users")
+    try:
+        while not converting.acquire(timeout=0.25):
+            if progress:
+                progress(0, 100, "waiting for another process to convert it")
+        _drop_unused(slot, entry)
+        entry.mkdir(exist_ok=True)
+        using.acquire(timeout=60, shared=True)
+        if not (entry / "summary.json").exists() or not (entry / "store").exists():
+            summary = run_import(source, entry / "store", options, environment, progress)
+            write_atomically(entry / "summary.json", json.dumps(asdict(summary)).encode())
+            _log.info(
+                "Converted %s: %s transitions in %s episodes.", source.name, summary.transitions, summary.episodes
+            )
+    finally:
+        converting.close()
+    _tell(source.name, ImportSummary(**read_json(entry / "summary.json")))
+    store = Store(entry / "store", readonly=True)
+    weakref.finalize(store, using.close)
+    return store
+
+
+def _tell(name: str, summary: ImportSummary) -> None:
+    for line in summary.assumed:
+        _log.info("%s: %s", name, _as_configuration(line))
+    for line in summary.warnings:
+        _log.warning("%s: %s", name, _as_configuration(line))
+    if summary.damaged:
+        places, episodes = len(summary.damaged), summary.damaged_episodes
+        _log.warning(
+            "%s: skipped %s damaged places and %s episodes; first %s.", name, places, episodes, summary.damaged[0]
+        )
+
+
+def _as_configuration(line: str) -> str:
+    """The options of the command line, as they are typed under `input:`."""
+    line = line.replace("--no-actions-normalized", "actions_normalized: false")
+    line = line.replace("--actions-normalized", "actions_normalized: true")
+    line = re.sub(r"--column (\w+)=(\w+)", r"columns: {\1: \2}", line)
+    line = re.sub(r"--max-episode-steps (\d+)", r"max_episode_steps: \1", line)
+    return line.replace("--max-episode-steps", "max_episode_steps").replace("--env", "env")
+
+
+def _drop_unused(slot: Path, current: Path) -> None:
+    for entry in slot.iterdir():
+        if entry.is_dir() and entry != current:
+            users = FileLock(entry / "users")
+            if users.try_acquire():
+                (entry / "summary.json").unlink(missing_ok=True)
+                shutil.rmtree(entry)
+            users.close()
+
+
+def _slot_name(source: Source, options: ImportOptions, environment: Environment) -> str:
+    both = (environment.observation_space, environment.action_space)
+    settings = {**asdict(options), "env": None, "max_episode_steps": environment.step_limit, "columns": options.mapping}
+    path = Path(source.name).expanduser().resolve()
+    key = [_VERSION, str(path), settings, [None if space is None else store_spaces.to_json(space) for space in both]]
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", path.name)[:40] + "-" + _digest(key)
+
+
+def _state(source: Source) -> str:
+    states: list[Any] = []
+    for found in source.inputs:
+        if found.kind == "store":
+            states.append(state_of(found.path))
+        else:
+            stats = ((str(path), path.stat()) for path in found.files())
+            states += [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    return _digest(states)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def fits(stored: Space, wanted: Space | None) -> bool:
+    """Bounds may differ, since a batch does not show them."""
+    if wanted is None:
+        return True
+    have, want = dict(space_leaves(stored)), dict(space_leaves(wanted))
+    return have.keys() == want.keys() and all(_leaf_fits(have[path], want[path]) for path in want)
+
+
+def _leaf_fits(have: Space, want: Space) -> bool:
+    if have.shape != want.shape or np.dtype(have.dtype) != np.dtype(want.dtype):
+        return False
+    if isinstance(want, spaces.Discrete):
+        return isinstance(have, spaces.Discrete) and have.start in want and have.start + have.n - 1 in want
+    return True

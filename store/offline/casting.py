@@ -1,0 +1,179 @@
+"""Fits a stream's columns to a store's spaces. Whatever would not fit is refused before anything is written."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaystore.store.errors import InvalidError
+from replaystore.store.offline.inference import extra_column, extra_name
+from replaystore.store.offline.naming import text_of
+from replaystore.store.offline.protocol import Key, name_of
+from replaystore.store.offline.space_json import space_leaves
+from replaystore.store.offline.survey import Profile, Survey
+
+_Change = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Cast:
+    """How one leaf of a space is made from one column."""
+
+    source: Key
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    change: _Change | None = None
+
+    def __call__(self, column: np.ndarray) -> np.ndarray:
+        return column if self.change is None else self.change(column)
+
+
+def casts_for(role: str, space: Space, survey: Survey) -> list[Cast]:
+    """One for each leaf of the space, in its order."""
+    found = {key: profile for key, profile in survey.profiles.items() if key[0] == role}
+    by_text = {text_of(key[1:]): key for key in found}
+    leaves = list(space_leaves(space))
+    if all(text_of(path) in by_text for path, _ in leaves):
+        return [_cast(key := by_text[text_of(path)], found[key], leaf) for path, leaf in leaves]
+    if len(found) == 1:
+        ((key, profile),) = found.items()
+        if len(leaves) == 1:
+            return [_cast(key, profile, leaves[0][1])]
+        if profile.shape == (sum(spaces.flatdim(leaf) for _, leaf in leaves),):
+            return _unflattened(key, profile, leaves)
+    has = ", ".join(f"{name_of(key)} {profile.shape}" for key, profile in found.items())
+    raise InvalidError(
+        f"{next(iter(found.values())).place} has {has}, which does not fit the space {space}. "
+        f"Check the environment, or choose the columns with --column {role}=NAME,NAME."
+    )
+
+
+def casts_for_extras(extras: Mapping[str, Space], survey: Survey) -> list[Cast]:
+    """A leaf that the stream lacks, or has in a form that does not fit, gets the source () and is filled."""
+    columns, renamed = (str(key[1]) for key in survey.profiles if key[0] == "extra"), survey.stream.extra_names
+    found: dict[Key, Key] = {("extra", extra_name(renamed.get(name, name))): ("extra", name) for name in columns}
+    casts = []
+    for name, space in extras.items():
+        for path, leaf in space_leaves(space):
+            key = found.get(extra_column(name, path))
+            try:
+                fits = key is not None and key[1] not in survey.left_out
+                cast = _cast(key, survey.profiles[key], leaf) if key and fits else None
+            except InvalidError:
+                cast = None
+            casts.append(cast or Cast((), leaf.shape or (), np.dtype(leaf.dtype)))
+    return casts
+
+
+def rescaled(cast: Cast, bounds: Space) -> Cast:
+    """From [-1, 1] to the bounds, clipped first, as the environment received it. Unbounded axes stay as they are."""
+    if not is_continuous(bounds):
+        return cast
+    assert isinstance(bounds, spaces.Box)
+    finite = bounds.bounded_below & bounds.bounded_above
+    low, high = (np.where(finite, side, 0).astype(np.float64).reshape(cast.shape) for side in (bounds.low, bounds.high))
+
+    def change(column: np.ndarray) -> np.ndarray:
+        actions = cast(column).astype(np.float64)
+        return np.where(finite.reshape(cast.shape), (low + high + np.clip(actions, -1, 1) * (high - low)) / 2, actions)
+
+    return Cast(cast.source, cast.shape, cast.dtype, change)
+
+
+def is_continuous(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
+
+
+def _cast(key: Key, profile: Profile, leaf: Space) -> Cast:
+    shape, dtype = leaf.shape or (), np.dtype(leaf.dtype)
+    if _is_one_hot(profile, leaf):
+        return Cast(key, shape, dtype, _from_one_hot(key, profile, leaf, 0))
+    change = _reshaping(profile.shape, shape)
+    if change is None and profile.shape != shape:
+        raise InvalidError(
+            f"{profile.place}: {name_of(key)} has the shape {profile.shape}, but the space is {leaf}. "
+            f"Check the environment, or choose another column with --column {key[0]}=NAME."
+        )
+    if problem := _value_problem(profile, leaf):
+        raise InvalidError(
+            f"{profile.place}, or after it: {name_of(key)} {problem}, which the space {leaf} cannot hold. "
+            "Check the environment, or import into a new store."
+        )
+    return Cast(key, shape, dtype, change)
+
+
+def _reshaping(found: tuple[int, ...], wanted: tuple[int, ...]) -> _Change | None:
+    if found == wanted:
+        return None
+    squeezed = [[size for size in shape if size != 1] for shape in (found, wanted)]
+    if math.prod(found) == math.prod(wanted) and (squeezed[0] == squeezed[1] or min(map(len, squeezed)) <= 1):
+        return lambda column: column.reshape(len(column), *wanted)
+    if len(found) == 3 and wanted == (*found[1:], found[0]):
+        return lambda column: np.moveaxis(column, 1, -1)
+    if len(found) == 3 and wanted == (found[2], *found[:2]):
+        return lambda column: np.moveaxis(column, -1, 1)
+    return None
+
+
+def _value_problem(profile: Profile, leaf: Space) -> str | None:
+    dtype = np.dtype(leaf.dtype)
+    low: float
+    high: float
+    if dtype.kind == "f":
+        high = float(np.finfo(dtype).max) if profile.dtype.kind == "f" else 2 ** (np.finfo(dtype).nmant + 1)
+        finite = [abs(value) for value in (profile.low, profile.high) if math.isfinite(value)]
+        return f"reaches {max(finite):g}" if finite and max(finite) > high else None
+    if not profile.whole:
+        return "has values that are not whole numbers"
+    if isinstance(leaf, spaces.Discrete):
+        low, high = int(leaf.start), int(leaf.start) + int(leaf.n) - 1
+    elif isinstance(leaf, spaces.MultiDiscrete):
+        low, high = int(leaf.start.min()), int((leaf.start + leaf.nvec).max()) - 1
+    elif isinstance(leaf, spaces.MultiBinary) or dtype.kind == "b":
+        low, high = 0, 1
+    else:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return None if low <= profile.low and profile.high <= high else f"runs from {profile.low:g} to {profile.high:g}"
+
+
+def _is_one_hot(profile: Profile, leaf: Space) -> bool:
+    if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) or not profile.whole:
+        return False
+    return profile.shape == (spaces.flatdim(leaf),) and math.prod(profile.shape) > math.prod(leaf.shape)
+
+
+def _from_one_hot(key: Key, profile: Profile, leaf: Space, offset: int) -> _Change:
+    assert isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+    sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+    bounds = offset + np.append(0, np.cumsum(sizes))
+
+    def change(column: np.ndarray) -> np.ndarray:
+        groups = [column[:, start:stop] for start, stop in pairwise(bounds)]
+        if any(((group != 0).sum(1) != 1).any() or (group.max(1) != 1).any() for group in groups):
+            raise InvalidError(
+                f"{profile.place}, or after it: {name_of(key)} is not one-hot where the space has {leaf}. "
+                "Check the environment."
+            )
+        return np.column_stack([group.argmax(1) for group in groups]).reshape(-1, *leaf.shape) + leaf.start
+
+    return change
+
+
+def _unflattened(key: Key, profile: Profile, leaves: list[tuple[Key, Space]]) -> list[Cast]:
+    """Undo RLlib's preprocessor: the leaves side by side under sorted keys, with Discrete ones one-hot."""
+    casts, offset = {}, 0
+    for path, leaf in sorted(leaves, key=lambda item: item[0]):
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            change = _from_one_hot(key, profile, leaf, offset)
+        else:
+            change = _slicing(offset, leaf.shape or ())
+        casts[path] = Cast(key, leaf.shape or (), np.dtype(leaf.dtype), change)
+        offset += spaces.flatdim(leaf)
+    return [casts[path] for path, _ in leaves]
+
+
+def _slicing(offset: int, shape: tuple[int, ...]) -> _Change:
+    return lambda column: column[:, offset : offset + math.prod(shape)].reshape(-1, *shape)

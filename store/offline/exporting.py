@@ -1,0 +1,124 @@
+"""Writes a store's episodes in another tool's format."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from replaystore.store.episodes import EpisodeInfo
+from replaystore.store.errors import InvalidError
+from replaystore.store.files import disk_errors, sync_file, sync_folder
+from replaystore.store.offline.cache import open_input
+from replaystore.store.offline.importing import Progress
+from replaystore.store.offline.writers import flat, json_lines, minari, parquet
+from replaystore.store.offline.writers.episodes import Chosen, Episodes
+from replaystore.store.store import Store
+
+Where = Callable[[EpisodeInfo], bool]
+
+# A writer takes the episodes, the path to write, and the name that the result will have.
+_WRITERS: dict[str, Callable[[Episodes, Path, Path], None]] = {
+    "minari": minari.write,
+    "d4rl": flat.write_hdf5,
+    "rllib-json": json_lines.write,
+    "parquet": parquet.write,
+    "npz": flat.write_npz,
+}
+_BY_SUFFIX = {
+    ".hdf5": "d4rl",
+    ".h5": "d4rl",
+    ".json": "rllib-json",
+    ".jsonl": "rllib-json",
+    ".parquet": "parquet",
+    ".npz": "npz",
+}
+
+
+@dataclass
+class ExportSummary:
+    format: str
+    episodes: int
+    transitions: int
+    dropped: int
+    """Last steps that were left out because they lack the next observation, which the format needs."""
+
+
+def export(
+    store: str | os.PathLike[str] | Store,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    where: Where | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> ExportSummary:
+    """Write the episodes that `where` accepts as "minari", "d4rl", "rllib-json", "parquet" or "npz".
+
+    Without `format`, the path's suffix decides. The result appears whole or not at all.
+    """
+    target = Path(path).expanduser().resolve()
+    format = check_output(target, format, overwrite)
+    with reading(store, progress) as opened:
+        infos = [info for info in opened.episodes() if where is None or where(info)]
+        chosen = [Chosen(info, info.length - info.first_step, info.has_final_observation) for info in infos]
+        if not chosen:
+            raise InvalidError("No episode matches the filter." if len(opened) else f"{opened.path} has no episodes.")
+        episodes = Episodes(opened, chosen, counting(progress, sum(episode.length for episode in chosen)))
+        with disk_errors(target), _draft(target) as draft:
+            _WRITERS[format](episodes, draft, target)
+    return ExportSummary(format, len(episodes.chosen), sum(e.length for e in episodes.chosen), episodes.dropped)
+
+
+def check_output(target: Path, format: str | None, overwrite: bool) -> str:
+    """The format to write."""
+    chosen = format or _BY_SUFFIX.get(target.suffix.lower())
+    if chosen not in _WRITERS:
+        problem = f"There is no format {format!r}" if format else f"The name {target.name!r} does not tell the format"
+        raise InvalidError(f"{problem}. Pass --format with one of {', '.join(_WRITERS)}.")
+    if target.is_dir():
+        entries = [entry.name for entry in target.iterdir()]
+        if not entries and chosen == "minari":
+            return chosen
+        if chosen != "minari" or entries != ["data"] or not (target / "data" / "metadata.json").is_file():
+            raise InvalidError(f"{target} is a folder, which an export does not replace. Name a new file or folder.")
+    if target.exists() and not overwrite:
+        raise InvalidError(f"{target} exists. Choose another name, or pass --overwrite.")
+    return chosen
+
+
+@contextlib.contextmanager
+def reading(store: str | os.PathLike[str] | Store, progress: Progress | None) -> Iterator[Store]:
+    """A store that the caller opened stays open."""
+    if isinstance(store, Store):
+        yield store
+    else:
+        with open_input(store, progress=progress) as opened:
+            yield opened
+
+
+def counting(progress: Progress | None, total: int) -> Callable[[int], None]:
+    done = 0
+
+    def advance(steps: int) -> None:
+        nonlocal done
+        done += steps
+        if progress:
+            progress(done, total, "steps")
+
+    return advance
+
+
+@contextlib.contextmanager
+def _draft(target: Path) -> Iterator[Path]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as folder:
+        draft = Path(folder, "new")
+        yield draft
+        for path in (draft, *draft.rglob("*")):
+            sync_file(path)
+        if draft.is_dir() and target.exists():
+            target.rename(Path(folder, "old"))
+        draft.replace(target)
+        sync_folder(target.parent)

@@ -1,0 +1,171 @@
+"""Copies chosen episodes from several stores into one."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from gymnasium import Space
+
+from replaystore.store.creation import is_vacant
+from replaystore.store.episodes import EpisodeInfo
+from replaystore.store.errors import InvalidError
+from replaystore.store.files import disk_errors
+from replaystore.store.offline.assembly import Arrays, Spaces, allocate, filler
+from replaystore.store.offline.cache import fits
+from replaystore.store.offline.exporting import Where, counting, reading
+from replaystore.store.offline.importing import Progress
+from replaystore.store.offline.inference import extra_column
+from replaystore.store.offline.limits import BLOCK_BYTES
+from replaystore.store.offline.protocol import REWARD, Columns
+from replaystore.store.offline.readers.store import columns_of, facts_of, step_bytes
+from replaystore.store.offline.scratch import scratch_folder
+from replaystore.store.offline.sources import store_of
+from replaystore.store.offline.space_json import space_leaves
+from replaystore.store.store import Store
+
+_FROM = "merged_from"
+"""The tag that names an episode's source: the store's UUID, the episode's id, and the steps that were copied."""
+
+
+@dataclass
+class MergeSummary:
+    episodes: int
+    """The episodes that were chosen, whether this call added them or an earlier one."""
+    transitions: int
+    added: int
+    """Transitions that this call wrote."""
+    left_out: list[str]
+    """Extras that a source has and the target cannot take."""
+
+
+def merge(
+    sources: Iterable[str | os.PathLike[str] | Store],
+    target: str | os.PathLike[str],
+    *,
+    where: Where | None = None,
+    progress: Progress | None = None,
+) -> MergeSummary:
+    """Copy the episodes that `where` accepts into `target`, creating it if need be, each episode's rows together.
+
+    Tags, seeds and groups are kept. Steps that the target holds from an earlier merge are not copied again, so a
+    merge can be repeated after a kill, with a wider filter, or when the sources have grown.
+    """
+    if isinstance(sources, str | os.PathLike | Store):
+        raise InvalidError("sources must be a list of stores or paths.")
+    path = Path(target).expanduser().resolve()
+    path = store_of(path) or path
+    with contextlib.ExitStack() as stack, disk_errors(path):
+        stores = list(
+            {s.path: s for s in (stack.enter_context(reading(source, progress)) for source in sources)}.values()
+        )
+        if any(store.path == path for store in stores):
+            raise InvalidError(f"{path} is both a source and the target. Merge into another store.")
+        chosen = [[info for info in store.episodes() if where is None or where(info)] for store in stores]
+        if not any(chosen):
+            raise InvalidError("No episode matches the filter." if any(map(len, stores)) else "There are no episodes.")
+        scratch = stack.enter_context(scratch_folder(path, lambda: progress(0, None, "waiting") if progress else None))
+        merged = stack.enter_context(_open_target(path, stores))
+        total = sum(info.length - info.first_step for infos in chosen for info in infos)
+        copier, advance = _Copier(merged, scratch), counting(progress, total)
+        for store, infos in zip(stores, chosen, strict=True):
+            for info in infos:
+                copier.copy(store, info)
+                advance(info.length - info.first_step)
+        left_out = [
+            name for store in stores for name, space in store.extra_spaces.items() if not copier.takes(name, space)
+        ]
+    return MergeSummary(sum(map(len, chosen)), total, copier.added, list(dict.fromkeys(left_out)))
+
+
+def _open_target(path: Path, sources: Sequence[Store]) -> Store:
+    with contextlib.ExitStack() as stack:
+        model = sources[0] if is_vacant(path) else stack.enter_context(Store(path, readonly=True))
+        observation, action = model.observation_space, model.action_space
+        if model is sources[0]:  # where the spaces were inferred, one source may have seen more actions than another
+            observation = _widest([source.observation_space for source in sources])
+            action = _widest([source.action_space for source in sources])
+        for source in sources:
+            if not (fits(source.observation_space, observation) and fits(source.action_space, action)):
+                raise InvalidError(
+                    f"{source.path} has the spaces {source.observation_space} and {source.action_space}, but the merge "
+                    f"has {observation} and {action}. `replaystore import` casts a store to other spaces."
+                )
+    if not is_vacant(path):
+        return Store(path)
+    extras: dict[str, Space] = {}
+    for source in sources:
+        extras |= {name: space for name, space in source.extra_spaces.items() if name not in extras}
+    return Store(path, observation, action, extras=extras)
+
+
+def _widest(spaces: Sequence[Space]) -> Space:
+    return next((space for space in spaces if all(fits(other, space) for other in spaces)), spaces[0])
+
+
+class _Copier:
+    def __init__(self, target: Store, scratch: Path) -> None:
+        self.added = 0
+        self._target, self._scratch = target, scratch
+        self._spaces = Spaces(target.observation_space, target.action_space, target.extra_spaces)
+        self._copied: dict[str, int] = {}  # the step up to which each source episode is held
+        self._owners: dict[str | int, str] = {}  # the source whose game each group is
+        for info in target.episodes():
+            episode, _, stop = str(info.tags.get(_FROM, "")).rpartition(":")
+            if stop.isdigit():
+                self._copied[episode] = max(self._copied.get(episode, 0), int(stop))
+            if info.group is not None:
+                self._owners.setdefault(info.group, episode.partition(":")[0])
+
+    def takes(self, name: str, space: Space) -> bool:
+        return name in self._spaces.extras and fits(space, self._spaces.extras[name])
+
+    def copy(self, store: Store, info: EpisodeInfo) -> None:
+        source = store.uuid.replace("-", "")[:16]
+        start = max(self._copied.get(f"{source}:{info.id}", 0), info.first_step)
+        if start >= info.length:
+            return
+        facts, group = facts_of(info), info.group
+        if group is not None and self._owners.setdefault(group, source) != source:
+            group = f"{source}-{group}"
+        self._target.append_episode(
+            **self._arrays(store, info, start - info.first_step).arguments(self._spaces),
+            ending=facts["ending"],
+            tags={**info.tags, _FROM: f"{source}:{info.id}:{info.length}"},
+            seed=None if start else info.seed,
+            group=group,
+        )
+        self._copied[f"{source}:{info.id}"] = info.length
+        self.added += info.length - start
+
+    def _arrays(self, store: Store, info: EpisodeInfo, first: int) -> Arrays:
+        columns = self._columns(store, info, first)
+        length = len(columns[REWARD])
+
+        def leaves(role: str, space: Space, rows: int) -> list[np.ndarray]:
+            return [columns[role, *path][:rows] for path, _ in space_leaves(space)]
+
+        extras: list[np.ndarray] = []
+        for name, space in self._spaces.extras.items():
+            has = name in store.extra_spaces and self.takes(name, store.extra_spaces[name])
+            for path, leaf in space_leaves(space):
+                missing = np.broadcast_to(filler(np.dtype(leaf.dtype)), (length, *(leaf.shape or ())))
+                extras.append(columns[extra_column(name, path)] if has else missing)
+        observations = leaves("obs", self._spaces.observation, length + info.has_final_observation)
+        return Arrays(observations, leaves("action", self._spaces.action, length), columns[REWARD], extras)
+
+    def _columns(self, store: Store, info: EpisodeInfo, first: int) -> Columns:
+        last, rows = info.length - info.first_step, max(BLOCK_BYTES // step_bytes(store), 1)
+        if last - first <= rows:
+            return columns_of(store, info, first, last)
+        whole: Columns = {}
+        for start in range(first, last, rows):
+            for key, column in columns_of(store, info, start, min(start + rows, last)).items():
+                if key not in whole:
+                    whole[key] = allocate(
+                        (last - first + (key[0] == "obs"), *column.shape[1:]), column.dtype, self._scratch
+                    )
+                whole[key][start - first : start - first + len(column)] = column
+        return whole

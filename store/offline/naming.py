@@ -1,0 +1,177 @@
+"""Which of a file's columns is the observation, the action, the reward and so on."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+import numpy as np
+
+from replaystore.store.errors import InvalidError
+from replaystore.store.offline.limits import MAX_COLUMNS
+from replaystore.store.offline.protocol import Columns, Key
+
+# The first name that a file has wins. next_obs comes first, or obs would take obs_next for one of its components.
+_ALIASES = {
+    "next_obs": "new_obs next_obs next_observation next_observations obs_next observation_next next_state next_states"
+    " state_next new_state new_observation nextobs nextstate",
+    "reward": "rewards reward rew rews next_reward",
+    "terminated": "terminateds terminated terminations termination terminals terminal",
+    "truncated": "truncateds truncated truncations truncation timeouts timeout timelimit_truncated",
+    "done": "dones done episode_terminals next_done is_done",
+    "first": "episode_starts episode_start",
+    "episode": "eps_id episode_id episode_ids episode_index episode_idx episode episodes ep_id ep traj_id"
+    " trajectory_id trajectory episodeid",
+    "t": "t step_index step_id frame_index timestep time_step step",
+    "agent": "agent_id agent_index agent",
+    "policy": "policy_id module_id policy",
+    "obs": "obs observations observation state states",
+    "action": "actions action act acts",
+}
+_NESTED_ROLES = ("obs", "next_obs", "action")
+# The sampler derives prev_*, and the others only number the writer's fragments.
+_REDUNDANT = re.compile(r"prev_(actions|rewards)|unroll_id|(unnamed(_\d+)?|index_level_\d+)?")
+_NOT_A_COMPONENT = re.compile(r"prob|logp|logit|dist|mask|value")
+
+
+@dataclass(frozen=True)
+class Naming:
+    """For each column of `Steps`, the file's columns that make it. Several are joined into one vector."""
+
+    sources: dict[Key, tuple[Key, ...]]
+
+    def apply(self, get: Callable[[Key], np.ndarray]) -> Columns:
+        columns: Columns = {}
+        for key, names in self.sources.items():
+            arrays = [get(name) for name in names]
+            if len(arrays) == 1:
+                columns[key] = arrays[0]
+            elif all(array.ndim <= 2 for array in arrays):
+                columns[key] = np.column_stack(arrays)
+            else:
+                columns.update(zip(((*key, leaf) for leaf in _leaf_names(names)), arrays, strict=True))
+        return columns
+
+    def without(self, absent: Collection[Key]) -> "Naming":
+        return Naming({key: names for key, names in self.sources.items() if not any(name in absent for name in names)})
+
+    def of(self, *roles: str) -> list[Key]:
+        return [name for key, names in self.sources.items() if key[0] in roles for name in names]
+
+
+def find_naming(names: Iterable[Key], mapping: Mapping[str, tuple[str, ...]]) -> Naming:
+    """`mapping` overrides the usual names. Raises InvalidError if there is no observation or no action."""
+    return _find_naming(tuple(names), tuple(mapping.items()))
+
+
+def is_free(name: str) -> bool:
+    """Whether a column of this name, beside RLlib's usual ones, is read as an extra."""
+    usual = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", "eps_id", "t")
+    return name not in usual and ("extra", name) in find_naming([(n,) for n in (*usual, name)], {}).sources
+
+
+def text_of(name: Key) -> str:
+    return "/".join(map(str, name))
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """The name without letter case or punctuation: "Next Obs[0]" is next_obs_0."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+@lru_cache(maxsize=64)
+def _find_naming(names: tuple[Key, ...], pairs: tuple[tuple[str, tuple[str, ...]], ...]) -> Naming:
+    if len(names) > MAX_COLUMNS:
+        raise InvalidError(f"it has more than the limit of {MAX_COLUMNS:,} columns")
+    mapping = dict(pairs)
+    found = {role: _mapped(role, patterns, names) for role, patterns in mapping.items()}
+    free = _without(names, found.values())
+    for role, aliases in _ALIASES.items():
+        if role not in found:
+            found[role] = _usual(role, aliases.split(), free)
+            free = _without(free, [found[role]])
+    for role in ("obs", "action"):
+        if not found[role]:
+            raise InvalidError(f"no column is the {role}: {_listed(names)}. Name it with --column {role}=NAME")
+    if "next_obs" not in mapping and ("obs" in mapping or any(len(v) > 1 for v in found["obs"].values())):
+        usual_obs = _usual("obs", _ALIASES["obs"].split(), _without(names, [found["next_obs"]]))
+        matched = _successors(found["obs"], names)
+        found["next_obs"] = matched or (found["next_obs"] if usual_obs == found["obs"] else {})
+        free = _without(free, [found["next_obs"]])
+    sources = {key: group for columns in found.values() for key, group in columns.items()}
+    sources |= {("extra", text_of(name)): (name,) for name in free if not _REDUNDANT.fullmatch(plain(str(name[0])))}
+    return Naming(sources)
+
+
+_Found = dict[Key, tuple[Key, ...]]
+
+
+def _without(names: Sequence[Key], found: Iterable[_Found]) -> list[Key]:
+    taken = {name for columns in found for group in columns.values() for name in group}
+    return [name for name in names if name not in taken]
+
+
+def _usual(role: str, aliases: Sequence[str], names: Sequence[Key]) -> _Found:
+    heads = [(plain(str(name[0])), name) for name in names]
+    for alias in aliases:
+        exact = [name for head, name in heads if head == alias and (role in _NESTED_ROLES or len(name) == 1)]
+        if exact:
+            return {(role, *name[1:]): (name,) for name in exact if name[0] == exact[0][0]}
+    if role not in _NESTED_ROLES:
+        return {}
+    for alias in aliases:
+        rests = [(head.removeprefix(alias), name) for head, name in heads if head.startswith(alias)]
+        numbered = [(rest, name) for rest, name in rests if re.fullmatch(r"_?\d+(_\d+)*", rest)]
+        numbered.sort(key=lambda pair: [int(number) for number in re.findall(r"\d+", pair[0])])
+        named = [(rest, name) for rest, name in rests if rest[:1] == "_" and not _NOT_A_COMPONENT.search(rest)]
+        if numbered or named:
+            return {(role,): tuple(name for _, name in numbered or named)}
+    return {}
+
+
+def _mapped(role: str, patterns: Sequence[str], names: Sequence[Key]) -> _Found:
+    chosen: list[Key] = []
+    for pattern in patterns:
+        wanted = plain(pattern)
+        matches = [name for name in names if text_of(name) == pattern]
+        if "*" in pattern:
+            matches = [name for name in names if fnmatchcase(text_of(name).casefold(), pattern.casefold())]
+        matches = matches or [name for name in names if plain(text_of(name)) == wanted]
+        if not matches and len(patterns) == 1 and role in _NESTED_ROLES:
+            depth = pattern.count("/") + 1
+            if group := [name for name in names if plain(text_of(name[:depth])) == wanted]:
+                return {(role, *name[depth:]): (name,) for name in group}
+        matches = matches or [name for name in names if plain(str(name[-1])) == wanted][:1]
+        if not matches:
+            raise InvalidError(f"the {role} column {pattern!r} is not there: {_listed(names)}")
+        chosen += matches
+    return {(role,): tuple(chosen)} if chosen else {}
+
+
+def _successors(observations: _Found, names: Sequence[Key]) -> _Found:
+    """The columns that hold the next value of each of the observation's: next_x for x, next_obs/x for obs/x."""
+    by_text = {plain(text_of(name)): name for name in names}
+    found: _Found = {}
+    for key, group in observations.items():
+        partners = []
+        for name in group:
+            text = plain(text_of(name))
+            head, _, rest = text.partition("_")
+            options = (f"next_{text}", f"new_{text}", f"{text}_next", f"{head}_next_{rest}")
+            partners += [by_text[option] for option in options if option in by_text][:1]
+        if len(partners) < len(group):
+            return {}
+        found["next_obs", *key[1:]] = tuple(partners)
+    return found
+
+
+def _leaf_names(names: Sequence[Key]) -> list[str]:
+    last = [re.sub(r"^(next|new)_|_next$", "", str(name[-1])) for name in names]
+    return last if len(set(last)) == len(last) else [str(index) for index in range(len(names))]
+
+
+def _listed(names: Sequence[Key]) -> str:
+    shown = ", ".join(repr(text_of(name)[:40]) for name in names[:16])
+    return f"the columns are {shown}{' and more' if len(names) > 16 else ''}" if names else "there are no columns"

@@ -1,0 +1,47 @@
+"""Recognises what a store already took from an earlier state of the same files, such as a folder that has grown."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from replaystore.store.offline.assembly import Arrays
+from replaystore.store.spaces import flatten
+from replaystore.store.store import Store
+
+
+class Overlap:
+    def __init__(self, store: Store, episode_ids: Iterable[int], progress: Callable[[], None]) -> None:
+        self._held: Counter[bytes] = Counter()
+        self._unfinished: dict[bytes, set[int]] = {}  # lengths, by the digest of the first step
+        for episode_id in episode_ids:
+            episode = store.episode(episode_id)
+            observations = flatten(store.observation_space, episode.observations)
+            leaves = [*observations, *flatten(store.action_space, episode.actions), episode.rewards]
+            self._held[_digest(leaves, 0, len(episode.rewards))] += 1
+            if episode.ending == "interrupted":
+                self._unfinished.setdefault(_digest(leaves, 0, 1), set()).add(len(episode.rewards))
+            progress()
+
+    def steps_held(self, arrays: Arrays) -> int:
+        """How many of this episode's first steps the store has. Each held episode answers for one new one."""
+        if not self._held:
+            return 0
+        leaves, length, start = [*arrays.observations, *arrays.actions, arrays.rewards], len(arrays.rewards), 0
+        while start < length:
+            shorter = self._unfinished.get(_digest(leaves, start, start + 1), ())
+            stops = sorted({length, *(start + size for size in shorter if start + size < length)}, reverse=True)
+            stop = next((stop for stop in stops if self._held[_digest(leaves, start, stop)] > 0), None)
+            if stop is None:
+                break
+            self._held[_digest(leaves, start, stop)] -= 1
+            start = stop
+        return start
+
+
+def _digest(leaves: Sequence[np.ndarray], start: int, stop: int) -> bytes:
+    digest = hashlib.sha256()
+    for leaf in leaves:
+        digest.update(np.ascontiguousarray(leaf[start:stop]).data)
+    return digest.digest()[:16]

@@ -1,0 +1,83 @@
+"""diffusion_policy's Zarr v2: arrays under data/, and the episodes' ends under meta/."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaystore.store.errors import InvalidError
+from replaystore.store.offline.limits import check_declared_size, check_depth, check_value_size
+from replaystore.store.offline.metadata import episodes_of_rows, read_json
+from replaystore.store.offline.naming import find_naming, text_of
+from replaystore.store.offline.options import ImportOptions
+from replaystore.store.offline.protocol import EPISODE, Columns, Facts, Key, Part, Stream
+from replaystore.store.offline.readers.flat import array_parts
+
+# numcodecs also has a codec that unpickles.
+_CODECS = {"blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "delta", "shuffle", "fixedscaleoffset", "quantize"}
+
+
+def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+    (root,) = paths
+    size = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
+    folders = sorted(path.parent for path in (root / "data").rglob(".zarray"))
+    arrays: dict[Key, Any] = {path.relative_to(root / "data").parts: _Array(path, size) for path in folders}
+    check_depth(max(map(len, arrays), default=0))
+    ends = _Array(root / "meta" / "episode_ends", size)
+    check_value_size(8 * math.prod(ends.shape), "episode_ends")
+    ends = ends[0 : ends.shape[0]].astype(np.int64).reshape(-1)
+    mapping = {"episode": (), "t": ()} | options.mapping
+    if "obs" not in mapping and not any(name[0] in ("obs", "state", "observation", "observations") for name in arrays):
+        taken = find_naming([*arrays, ("obs",)], mapping)
+        arrays = {
+            ("obs", *name) if ("extra", text_of(name)) in taken.sources else name: a for name, a in arrays.items()
+        }
+    naming = find_naming(arrays, mapping)
+    length = arrays[naming.of("action")[0]].shape[0]
+    if (np.diff(ends, prepend=0) < 0).any() or (ends[-1] if len(ends) else 0) != length:
+        raise ValueError(f"meta/episode_ends must rise to the {length:,} rows of data/, but ends with {ends[-3:]}")
+
+    def more(columns: Columns, start: int, stop: int) -> dict[str, Facts]:
+        columns[EPISODE], _, facts = episodes_of_rows(ends, start, stop)
+        return facts
+
+    def parts() -> Iterator[Part]:
+        return array_parts(root, root, arrays, size, mapping, more)
+
+    observed = ", ".join(str(name[-1]) for name in naming.of("obs"))
+    assumed = [] if "obs" in options.mapping else [f"The observation is {observed} (--column obs=NAME)."]
+    yield Stream("diffusion-policy-zarr", root, parts, bounded=True, assumed=assumed)
+
+
+class _Array:
+    """A Zarr array whose codecs are known to be harmless, and which does not fill a lost chunk with zeros."""
+
+    def __init__(self, folder: Path, store_bytes: int) -> None:
+        import zarr
+
+        if not (folder / ".zarray").is_file():
+            raise InvalidError(f"{folder.name} is no Zarr v2 array")
+        described = read_json(folder / ".zarray")
+        for codec in [described["compressor"], *(described.get("filters") or [])]:
+            if codec is not None and codec["id"] not in _CODECS:
+                raise InvalidError(f"{folder.name} uses the codec {codec['id']!r}, which is not on the allow-list")
+        self.shape, self.dtype = tuple(described["shape"]), np.dtype(described["dtype"])
+        if self.dtype.hasobject:
+            raise InvalidError(f"{folder.name} is an object array, which is refused")
+        check_value_size(math.prod(described["chunks"]) * self.dtype.itemsize, f"a chunk of {folder.name}")
+        check_declared_size(math.prod(self.shape) * self.dtype.itemsize, store_bytes)
+        self._folder, self._separator = folder, described.get("dimension_separator") or "."
+        self._array = zarr.open_array(folder, mode="r", zarr_format=2)
+        self._is_constant = all(path.name.startswith(".") for path in folder.iterdir())
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        chunks = self._array.chunks
+        across = [range(-(-size // chunk)) for size, chunk in zip(self.shape[1:], chunks[1:], strict=True)]
+        for chunk in range(rows.start // chunks[0], -(-min(rows.stop, self.shape[0]) // chunks[0])):
+            names = (self._separator.join(map(str, index)) for index in product([chunk], *across))
+            if not self._is_constant and not any((self._folder / name).is_file() for name in names):
+                raise ValueError(f"chunk {chunk} of {self._folder.name} is missing")
+        return np.asarray(self._array[rows])

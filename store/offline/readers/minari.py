@@ -1,0 +1,165 @@
+"""Minari datasets in HDF5, Arrow or Parquet. Observations and infos have one row more than an episode has steps."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from replaystore.store.offline import space_json
+from replaystore.store.offline.limits import check_declared_size
+from replaystore.store.offline.metadata import OURS, natural, read_facts, read_json, read_spaces
+from replaystore.store.offline.naming import Naming, find_naming, text_of
+from replaystore.store.offline.options import ImportOptions
+from replaystore.store.offline.protocol import (
+    EPISODE,
+    Columns,
+    Facts,
+    Key,
+    Part,
+    Steps,
+    Stream,
+    guarded,
+    make_steps,
+    sliced,
+)
+from replaystore.store.offline.readers import arrow, hdf5
+from replaystore.store.offline.values import decode_images
+
+
+def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+    (path,) = paths
+    file = path if path.is_file() else path / "main_data.hdf5"
+    if (path / "metadata.json").is_file():
+        metadata = read_json(path / "metadata.json")
+    else:  # before Minari 0.5
+        with hdf5.open_file(file) as opened:
+            metadata = dict(opened.attrs)
+    stated = {
+        name: space_json.from_json(json.loads(metadata[name])) if name in metadata else None
+        for name in ("observation_space", "action_space")
+    }
+    tags = {}
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        tags["env"] = str(json.loads(metadata["env_spec"])["id"])
+    leaves = {
+        text_of((column, *leaf_path)): leaf
+        for column, space in zip(("observations", "actions"), stated.values(), strict=True)
+        for leaf_path, leaf in (space_json.space_leaves(space) if space is not None else ())
+    }
+    dataset = _Dataset(path, metadata.get("total_episodes"), leaves, tags, options)
+    kind = "hdf5" if file.is_file() else "parquet" if metadata.get("data_format") == "parquet" else "arrow"
+    parts = partial(dataset.hdf5_parts, file) if kind == "hdf5" else dataset.arrow_parts
+    yield Stream(f"minari-{kind}", path, parts, bounded=True, **read_spaces(metadata.get(OURS)) | stated)
+
+
+@dataclass
+class _Dataset:
+    path: Path
+    total_episodes: int | None
+    leaves: Mapping[str, Space]
+    tags: dict[str, Any]
+    options: ImportOptions
+
+    def hdf5_parts(self, path: Path) -> Iterator[Part]:
+        with hdf5.open_file(path) as file:
+            numbers = sorted(int(name[8:]) for name in file if name.startswith("episode_") and name[8:].isdigit())
+            size = path.stat().st_size / max(len(numbers), 1)
+            for number in numbers:
+                place = f"{path}, episode_{number}"
+                yield from guarded(place, partial(self._hdf5_episode, file, number, place, size))
+        self._check_count(len(numbers))
+
+    def _hdf5_episode(self, file: Any, number: int, place: str, size: float) -> Iterator[Part]:
+        group = hdf5.child(file, f"episode_{number}")
+        arrays = {name: array for name, array in hdf5.arrays(group).items() if array.shape}
+
+        def rows(start: int, stop: int) -> Columns:
+            return {name: self._decoded(name, array, start, stop) for name, array in arrays.items()}
+
+        attributes = {name: group.attrs.get(name) for name in ("seed", OURS)}
+        length = len(arrays[("rewards",)])
+        return self._episode(number, place, length, hdf5.row_bytes(arrays.values()), size, rows, attributes)
+
+    def _decoded(self, name: Key, array: Any, start: int, stop: int) -> np.ndarray:
+        """JPEG shows in that an image's rows are vectors of bytes, whatever the metadata's flag says."""
+        rows, leaf = array[start:stop], self.leaves.get(text_of(name))
+        is_image = leaf is not None and leaf.dtype == np.uint8 and len(leaf.shape or ()) >= 2
+        if is_image and len(rows) and rows.shape[1:] != leaf.shape and rows.ndim <= 2:  # type: ignore[union-attr]
+            return decode_images(rows)
+        return np.full(len(rows), "text") if rows.dtype.kind in "OS" else rows
+
+    def arrow_parts(self) -> Iterator[Part]:
+        numbers = sorted(int(path.name) for path in self.path.iterdir() if path.is_dir() and path.name.isdigit())
+        for number in numbers:
+            yield from guarded(self.path / str(number), partial(self._arrow_episode, number))
+        self._check_count(len(numbers))
+
+    def _arrow_episode(self, number: int) -> Iterator[Part]:
+        folder, pyarrow = self.path / str(number), arrow.pyarrow()
+        files = sorted(folder.glob("part-*"), key=natural)
+        if not files:
+            raise FileNotFoundError("its data file is missing")
+        table = pyarrow.concat_tables(map(_read_table, files))
+        attributes = read_json(folder / "metadata.json") if (folder / "metadata.json").is_file() else {}
+
+        def rows(start: int, stop: int) -> Columns:
+            (batch,) = table.slice(start, stop - start).combine_chunks().to_batches()
+            found = arrow.columns_of(batch)[0]
+            shapes = {name: self.leaves[text_of(name)].shape or () for name in found if text_of(name) in self.leaves}
+            return found | {name: found[name].reshape(len(found[name]), *shape) for name, shape in shapes.items()}
+
+        size = sum(file.stat().st_size for file in files)
+        return self._episode(number, str(files[0]), len(table) - 1, table.nbytes // len(table), size, rows, attributes)
+
+    def _episode(
+        self,
+        number: int,
+        place: str,
+        length: int,
+        row_bytes: int,
+        size: float,
+        rows: Callable[[int, int], Columns],
+        attributes: Mapping[str, Any],
+    ) -> Iterator[Part]:
+        facts = Facts(length=length, tags=self.tags)
+        if str(attributes.get("seed")).isdigit():
+            facts["seed"] = int(attributes["seed"])
+        if attributes.get(OURS):
+            facts |= read_facts(attributes[OURS])
+
+        def read(start: int, stop: int) -> Steps:
+            found = rows(start, stop + 1)
+            naming = find_naming(found, {"episode": (), "next_obs": ()} | self.options.mapping)
+            columns = naming.apply(lambda name: found[name][: stop - start])
+            following = Naming({("next_obs", *k[1:]): v for k, v in naming.sources.items() if k[0] == "obs"})
+            columns |= following.apply(lambda name: found[name][1:])
+            uneven = [key for key, column in columns.items() if key[0] == "extra" and len(column) < stop - start]
+            columns = {key: column for key, column in columns.items() if key not in uneven}
+            columns[EPISODE] = np.full(stop - start, number)
+            return make_steps(self.path, columns, {str(number): facts}, [str(key[1]) for key in uneven])
+
+        decoded = sum(math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves.values())
+        return sliced(place, length, max(row_bytes, decoded), size, read)
+
+    def _check_count(self, found: int) -> None:
+        if self.total_episodes is not None and found < self.total_episodes:
+            raise ValueError(f"the metadata counts {self.total_episodes:,} episodes, but only {found:,} are there")
+
+
+def _read_table(path: Path) -> Any:
+    pyarrow = arrow.pyarrow()
+    if path.suffix == ".parquet":
+        with arrow.open_parquet(path) as file:
+            return file.read(use_threads=False)
+    with pyarrow.memory_map(str(path)) as mapped:
+        table = pyarrow.ipc.open_file(mapped).read_all()
+    check_declared_size(table.nbytes, path.stat().st_size)
+    table.validate(full=True)  # a mapped file's offsets are otherwise trusted
+    return table

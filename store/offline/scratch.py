@@ -1,0 +1,50 @@
+"""The hidden folder beside a store in which one import at a time works."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from replaystore.store.locks import FileLock
+
+
+@contextlib.contextmanager
+def scratch_folder(store: Path, waiting: Callable[[], None]) -> Iterator[Path]:
+    """Waits for other imports into the store. A kill or Ctrl-C leaves the folder, for the next import to go on."""
+    folder = store.with_name(f".{store.name}.import")
+    lock = _lock(folder, waiting)
+    interrupted = False
+    try:
+        yield folder
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        if not interrupted:
+            clear(folder)
+            (folder / "lock").unlink()
+            with contextlib.suppress(OSError):  # the next import may have moved in
+                folder.rmdir()
+        lock.close()
+
+
+def clear(folder: Path, keep: Collection[str] = ()) -> None:
+    for path in (path for path in folder.iterdir() if path.name not in ("lock", *keep)):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _lock(folder: Path, waiting: Callable[[], None]) -> FileLock:
+    """The last holder unlinks the file, so a lock counts only if the path still leads to the file that is locked."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / "lock")
+        with contextlib.suppress(FileNotFoundError):
+            if lock.try_acquire() and lock.is_current():
+                return lock
+        lock.close()
+        waiting()
+        time.sleep(0.05)

@@ -1,0 +1,183 @@
+"""Finds what a source holds. A format is told from the content, never from the name."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from replaystore.store.errors import InvalidError, NotFoundError
+from replaystore.store.metadata import CONTROL
+from replaystore.store.offline.archives import Unpacker
+from replaystore.store.offline.limits import MAX_ARCHIVE_DEPTH, MAX_DEPTH
+from replaystore.store.offline.metadata import natural, read_json
+from replaystore.store.offline.options import ImportOptions
+from replaystore.store.offline.protocol import Damage
+from replaystore.store.offline.readers import text_table
+
+_MAGIC = {
+    b"\x89HDF": "hdf5",
+    b"PAR1": "parquet",
+    b"PK\x03\x04": "zip",
+    b"\x1f\x8b": "gzip",
+    **{bytes([0x80, protocol]): "pickle" for protocol in range(2, 6)},
+}
+_ARCHIVES = ("zip", "gzip", "tar")
+# A file so named whose first bytes are wrong is damaged, rather than something else that lies in the folder.
+_BY_SUFFIX = {".h5": "hdf5", ".hdf5": "hdf5", ".parquet": "parquet", ".npz": "zip", ".zip": "zip", ".gz": "gzip"}
+_STEP_KEY = re.compile(rb'"(SampleBatch|MultiAgentBatch|obs|observations?|new_obs|actions?|rewards?|eps_id)"')
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: str
+    path: Path
+    """A file, or the folder of a dataset."""
+
+    def files(self) -> Iterator[Path]:
+        yield from _files_under(self.path, 0) if self.path.is_dir() else [self.path]
+
+
+class Source:
+    def __init__(self, source: str | os.PathLike[str], options: ImportOptions, exclude: Path | None = None) -> None:
+        self.name = os.fspath(source)
+        self.damage: list[Damage] = []
+        self.passed_over: list[str] = []
+        self._options = options
+        self._exclude = exclude
+        self._unpacked: dict[str, str] = {}
+        self._scratch: Path | None = None
+        self.inputs = self._find(_locate(self.name))
+
+    def unpack(self, scratch: Path) -> None:
+        """Replace each archive among the inputs by what it holds."""
+        self._scratch = scratch
+        self.inputs = [inner for found in self.inputs for inner in self._opened(found, scratch, None, 1)]
+
+    def shown(self, text: str) -> str:
+        """With paths in the scratch folder spelled as members of their archive."""
+        if self._scratch is None:
+            return text
+        return re.sub(re.escape(str(self._scratch)) + r"/\d+", lambda m: self._unpacked.get(m[0], m[0]), text)
+
+    def _opened(self, found: Input, scratch: Path, unpacker: Unpacker | None, depth: int) -> Iterator[Input]:
+        if found.kind not in _ARCHIVES:
+            yield found
+            return
+        if depth > MAX_ARCHIVE_DEPTH:
+            raise InvalidError(f"{found.path}: archives lie inside each other more than {MAX_ARCHIVE_DEPTH} deep.")
+        folder = scratch / str(len(self._unpacked))
+        self._unpacked[str(folder)] = self.shown(str(found.path))
+        unpacker = unpacker or Unpacker(found.path)
+        unpacker.unpack(found.kind, found.path, folder)
+        self.damage += unpacker.damage
+        unpacker.damage = []
+        members = _children(folder)
+        alone = len(members) == len(self.inputs) == 1 and members[0].is_file() and members[0].suffix != ".npy"
+        for inner in self._find(members if alone else [folder]):
+            yield from self._opened(inner, scratch, unpacker, depth + 1)
+
+    def _find(self, paths: list[Path]) -> list[Input]:
+        if len(paths) == 1 and paths[0].is_file() and not _dataset_of(paths[0]):
+            return [Input(self._kind(paths[0], alone=True) or "text", paths[0])]
+        return list(dict.fromkeys(found for path in paths for found in self._walk(_dataset_of(path) or path, 0)))
+
+    def _walk(self, path: Path, depth: int) -> Iterator[Input]:
+        if path == self._exclude or depth > MAX_DEPTH:
+            return
+        if not path.is_dir():
+            if path.is_file() and (kind := self._kind(path, alone=False)):
+                yield Input(kind, path)
+            else:
+                self.passed_over.append(path.name)
+        elif dataset := _dataset(path):
+            yield from [dataset] if dataset.path != self._exclude else []
+        else:
+            for child in _children(path):
+                if not (child.is_symlink() and path.resolve().is_relative_to(child.resolve())):
+                    yield from self._walk(child, depth + 1)
+
+    def _kind(self, path: Path, alone: bool) -> str | None:
+        """A file named alone is read as what it comes nearest to, so that the reader can say what is wrong."""
+        with open(path, "rb") as file:
+            head = file.read(1 << 16)
+        kind = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
+        if kind == "pickle" and not alone and b"stable_baselines3" not in head:
+            return None
+        if kind or head[257:262] == b"ustar":
+            return kind or "tar"
+        start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+        is_json = start[:1] == b"{" or re.match(rb"\[\s*{", start)
+        if is_json and (alone or self._options.columns or _STEP_KEY.search(head)):
+            return "json"
+        if b'"SampleBatch"' in head or b'"policy_batches"' in head:  # its first line is damaged
+            return "json"
+        if path.suffix.lower() in _BY_SUFFIX:
+            return _BY_SUFFIX[path.suffix.lower()]
+        if start and (path.suffix == ".jsonl" or re.fullmatch(r"output-.*\.json", path.name)):
+            return "json"
+        return "text" if not is_json and b"\0" not in head and text_table.has_header(path, self._options) else None
+
+
+def is_store(path: Path) -> bool:
+    return (path / CONTROL / "durable").is_file()
+
+
+def store_of(path: Path) -> Path | None:
+    """The store that a path is, or that a run folder writes to."""
+    if (path / "run.json").is_file() and not is_store(path):
+        try:
+            path = (path / read_json(path / "run.json")["store"]).resolve()
+        except (ValueError, LookupError, TypeError):  # another program's run.json, or a run without a store
+            return None
+    return path if is_store(path) else None
+
+
+def minari_folder() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def _locate(name: str) -> list[Path]:
+    expanded = os.path.expanduser(name)
+    if name and os.path.exists(expanded):
+        return [Path(expanded).resolve()]
+    if matches := glob.glob(expanded, recursive=True):
+        return [Path(match).resolve() for match in sorted(matches, key=natural)]
+    if name and _dataset(minari_folder() / name):
+        return [(minari_folder() / name).resolve()]
+    raise NotFoundError(
+        f"{name!r} is no file or folder, matches none as a pattern, and is no Minari id under {minari_folder()}."
+    )
+
+
+def _dataset(folder: Path) -> Input | None:
+    if store := store_of(folder):
+        return Input("store", store)
+    if (folder / "meta" / "info.json").is_file():
+        return Input("lerobot", folder)
+    if (folder / "meta" / "episode_ends").is_dir():
+        return Input("zarr", folder)
+    for data in (folder / "data", folder):
+        if (data / "main_data.hdf5").is_file() or ((data / "metadata.json").is_file() and (data / "0").is_dir()):
+            return Input("minari", data)
+    if any(folder.glob("*.npy")) and all(child.is_dir() or child.suffix == ".npy" for child in _children(folder)):
+        return Input("arrays", folder)
+    return None
+
+
+def _dataset_of(path: Path) -> Path | None:
+    return path.parent if path.name == "main_data.hdf5" and (path.parent / "metadata.json").is_file() else None
+
+
+def _children(folder: Path) -> list[Path]:
+    visible = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX")
+    return sorted(visible, key=lambda path: natural(path.name))
+
+
+def _files_under(folder: Path, depth: int) -> Iterable[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and depth < MAX_DEPTH and not path.name.startswith("."):
+            yield from _files_under(path, depth + 1)

@@ -1,0 +1,157 @@
+"""What an import found, dropped and assumed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaystore.store.offline.assembly import Assembler
+from replaystore.store.offline.casting import is_continuous
+from replaystore.store.offline.joining import Joined
+from replaystore.store.offline.protocol import DONE, REWARD, TERMINATED, name_of
+from replaystore.store.offline.survey import Survey
+
+
+@dataclass
+class ImportSummary:
+    formats: list[str] = field(default_factory=list)
+    episodes: int = 0
+    """The source's sound episodes, whether this call added them or an earlier one."""
+    transitions: int = 0
+    terminated: int = 0
+    truncated: int = 0
+    interrupted: int = 0
+    added: int = 0
+    """Transitions that this call wrote."""
+    repeats: int = 0
+    """Steps that the source holds more than once, and that were dropped."""
+    damaged: list[str] = field(default_factory=list)
+    """Each place that could not be read, and why."""
+    damaged_episodes: int = 0
+    """Episodes left out for lacking a part. Those that lay wholly inside a damaged place cannot be counted."""
+    extras: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Findings:
+    """Collects a summary, saying each thing once however many streams it holds for."""
+
+    def __init__(self, warnings: Iterable[str]) -> None:
+        self._summary = ImportSummary()
+        self._assumed: dict[str, None] = {}
+        self._warnings = dict.fromkeys(warnings)
+        self._left_out: dict[str, None] = {}
+        self._filled: dict[str, None] = {}
+        self._done_lengths: Counter[int] = Counter()
+        self._counts: Counter[str] = Counter()
+        self._longest = 0
+
+    def add_stream(self, survey: Survey, assembler: Assembler, extras: list[str], step_limit: int | None) -> None:
+        """`extras` names the assembler's leaves."""
+        if survey.stream.format not in self._summary.formats:
+            self._summary.formats.append(survey.stream.format)
+        self._assumed |= dict.fromkeys([*survey.stream.assumed, *_about_ends(survey, step_limit)])
+        if REWARD not in survey.profiles:
+            self._assumed["There are no rewards, so all are 0 (--column reward=NAME)."] = None
+        if survey.finals_are_resets:
+            self._assumed[
+                "On a last step, the next observation is the following episode's first, so nothing bootstraps from it."
+            ] = None
+        used = {cast.source for cast in (*assembler.observations, *assembler.actions, *assembler.extras)}
+        self._left_out |= survey.left_out
+        self._left_out |= {name_of(key): None for key in survey.profiles if key not in used and key != REWARD}
+        for name, cast in zip(extras, assembler.extras, strict=True):
+            if not cast.source or survey.profiles[cast.source].rows < survey.rows:
+                self._filled[name] = None
+        for key, profile in survey.profiles.items():
+            if key[0] != "extra" and profile.has_nan:
+                self._warnings[f"{name_of(key)} holds NaN, which is kept as it is."] = None
+
+    def add_actions(self, survey: Survey, bounds: Space | None, normalized: bool, settled: bool) -> None:
+        """`settled` tells that an option, rather than a default, says whether the actions are normalised."""
+        profiles = [profile for key, profile in survey.profiles.items() if key[0] == "action"]
+        if settled or not any(p.dtype.kind == "f" for p in profiles) or isinstance(bounds, spaces.Discrete):
+            return
+        if normalized:
+            self._assumed[
+                "Actions are normalised, as their writer does by default, and were scaled to the environment's bounds "
+                "(--no-actions-normalized)."
+            ] = None
+            return
+        way_out = "--actions-normalized" if bounds is not None else "--actions-normalized with --env"
+        if survey.stream.format.startswith("rllib") and survey.stream.action_space is None:
+            self._assumed[f"Actions are in the environment's units, as RLlib's reader takes them ({way_out})."] = None
+        if not isinstance(bounds, spaces.Box) or not is_continuous(bounds) or not bounds.is_bounded():
+            return
+        least, most, low, high = profiles[0].low, profiles[0].high, bounds.low.min(), bounds.high.max()
+        advice = f"the environment's bounds are [{low:g}, {high:g}]. If they are normalised, pass {way_out}."
+        if least >= -1 and most <= 1 and (low < -1 or high > 1) and survey.stream.action_space is None:
+            self._warnings[f"Every action lies in [-1, 1], but {advice}"] = None
+        elif not np.allclose(np.clip([least, most], low, high), [least, most], rtol=1e-4, atol=1e-4):
+            self._warnings[f"Some actions lie outside what the environment takes: {advice}"] = None
+
+    def add_episode(self, episode: Joined, ending: str) -> None:
+        self._summary.episodes += 1
+        self._summary.transitions += episode.length
+        self._counts[ending] += 1
+        self._longest = max(self._longest, episode.length)
+        if episode.end == DONE:
+            self._done_lengths[episode.length] += 1
+        self._counts["no final"] += not episode.has_final_observation and ending != "terminated"
+        self._counts["broken off"] += episode.broken_off
+        self._counts["single"] += episode.length == 1 and episode.end in (TERMINATED, DONE) and not episode.label[0]
+
+    def summary(self) -> ImportSummary:
+        summary, counts = self._summary, self._counts
+        summary.terminated, summary.truncated = counts["terminated"], counts["truncated"]
+        summary.interrupted = counts["interrupted"]
+        summary.assumed, summary.warnings = list(self._assumed), list(self._warnings)
+        if counts["no final"]:
+            summary.assumed.append(
+                f"Episodes that are not terminated and lack a final observation: {counts['no final']:,}. "
+                "Their last step is kept, but no window bootstraps from it."
+            )
+        if self._left_out:
+            summary.assumed.append(f"Left out, as text, uneven or not in the store: {listed(self._left_out)}.")
+        if self._filled:
+            summary.assumed.append(f"NaN (0 for integers) stands in where steps lack {listed(self._filled)}.")
+        if (longest := self._done_lengths[self._longest]) >= max(2, summary.episodes / 10) and self._longest > 1:
+            summary.warnings.append(
+                f"{longest:,} episodes are done after exactly {self._longest:,} steps, and none is longer. "
+                f"If that is the time limit, pass --max-episode-steps {self._longest}."
+            )
+        if counts["broken off"]:
+            summary.warnings.append(
+                f"Episodes that break off without an end flag, where the next row is not the next step: "
+                f"{counts['broken off']:,}. Each was split there."
+            )
+        if counts["single"] > summary.episodes / 2 and self._longest > 1:
+            summary.warnings.append(
+                f"{counts['single']:,} episodes are one terminal step. If the flag marks a goal rather than a reset, "
+                "as in AntMaze, --column terminated=none keeps the trajectories whole."
+            )
+        return summary
+
+
+def _about_ends(survey: Survey, step_limit: int | None) -> list[str]:
+    if "truncated" in survey.flags or {"terminated", "done"} <= survey.flags:
+        return []
+    if step_limit is not None:
+        return [f"The file has no flag for time limits; an episode of {step_limit:,} steps counts as truncated."]
+    if "done" in survey.flags and survey.ends:
+        return ["The done flag does not tell a time limit from a termination, and counts as terminated "
+                "(--max-episode-steps or --env)."]  # fmt: skip
+    assert survey.sample is not None
+    if not survey.keyed and not any(key[0] in ("next_obs", "t", "first") for key in survey.sample.columns):
+        return ["Nothing marks a time limit, so rows on both sides of one are taken for one episode "
+                "(--max-episode-steps or --env)."]  # fmt: skip
+    return []
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(name[:80] for name in names[:most]) + more

@@ -1,0 +1,174 @@
+"""Commands that move episodes in and out: import, export and merge."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from replaystore.store.errors import InvalidError
+from replaystore.tools.commands.options import Json, Snapshot, Source, Where
+from replaystore.tools.terminal import console, count, error_console, print_json, progress, text
+
+if TYPE_CHECKING:
+    from replaystore.store.offline import ImportSummary
+
+_DAMAGE_SHOWN = 5
+
+
+def register(app: typer.Typer) -> None:
+    app.command("import")(import_source)
+    app.command()(export)
+    app.command()(merge)
+
+
+def import_source(
+    source: Annotated[str, typer.Argument(help="A file, a folder, a quoted glob, an archive or a local Minari id.")],
+    store: Annotated[str, typer.Argument(help="The store to create or add to.")],
+    env: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Take the spaces and the step limit from this Gymnasium environment."),
+    ] = None,
+    max_episode_steps: Annotated[
+        int | None, typer.Option(metavar="N", help="The time limit, for files that cannot flag it.")
+    ] = None,
+    actions_normalized: Annotated[
+        bool | None,
+        typer.Option(
+            "--actions-normalized/--no-actions-normalized",
+            help="Whether the file's actions are in [-1, 1] and must be scaled to the environment's bounds.",
+            show_default=False,
+        ),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=NAME", help="Which column plays a role, as in obs=x,y or done=none. Repeatable."),
+    ] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Import only this policy's agents.")] = None,
+    skip_damaged: Annotated[
+        bool, typer.Option("--skip-damaged", help="Import the sound episodes of a damaged source, and count the rest.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Add offline data to a store. The format is recognised from the content."""
+    from replaystore.store import offline
+
+    with progress(f"Importing {source}", 100) as update:
+        summary = offline.import_source(
+            source,
+            store,
+            progress=update,
+            env=env,
+            max_episode_steps=max_episode_steps,
+            actions_normalized=actions_normalized,
+            columns=_columns(column or []),
+            policy=policy,
+            skip_damaged=skip_damaged,
+        )
+    if as_json:
+        print_json(asdict(summary))
+    else:
+        for line in _import_lines(summary, store):
+            console.print(text(line))
+    for warning in summary.warnings:
+        error_console.print(f"warning: {text(warning)}", style="yellow")
+
+
+def _columns(pairs: list[str]) -> dict[str, str] | None:
+    columns: dict[str, str] = {}
+    for pair in pairs:
+        role, equals, names = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InvalidError(f"--column takes ROLE=NAME, as in obs=state, not {pair!r}.")
+        columns[role] = f"{columns[role]},{names}" if role in columns else names
+    return columns or None
+
+
+def _import_lines(summary: "ImportSummary", store: str) -> Iterator[str]:
+    yield (
+        f"Found {count(summary.transitions, 'transition')} in {count(summary.episodes, 'episode')} "
+        f"({', '.join(summary.formats)}): {summary.terminated:,} terminated, {summary.truncated:,} truncated, "
+        f"{summary.interrupted:,} without an end."
+    )
+    if summary.repeats:
+        yield f"Dropped {count(summary.repeats, 'step')} as repeats."
+    if summary.damaged:
+        yield (
+            f"Skipped {count(len(summary.damaged), 'damaged place')}, "
+            f"and {count(summary.damaged_episodes, 'episode')} that lost steps there:"
+        )
+        yield from (f"  {place}." for place in summary.damaged[:_DAMAGE_SHOWN])
+        if len(summary.damaged) > _DAMAGE_SHOWN:
+            yield "  --json lists the others."
+    if summary.extras:
+        yield f"Extras: {', '.join(summary.extras[:30])}{', ...' if len(summary.extras) > 30 else ''}."
+    yield from (f"Assumed: {line}" for line in summary.assumed)
+    yield _added(summary.added, summary.transitions, store)
+
+
+def _added(added: int, total: int, store: str) -> str:
+    earlier = f" It already had the other {total - added:,}." if added < total else ""
+    if total and not added:
+        return f"Added nothing: {store} already has all of them."
+    return f"Added {count(added, 'transition')} to {store}.{earlier}"
+
+
+def export(
+    source: Source,
+    output: Annotated[str, typer.Argument(help="The file to write, or the folder for Minari.")],
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="minari, d4rl, rllib-json, parquet or npz. By default the suffix decides."),
+    ] = None,
+    where: Where = None,
+    snapshot: Snapshot = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write episodes in another tool's format."""
+    from replaystore.store.offline import exporting
+    from replaystore.tools.episode_filter import parse_filter
+    from replaystore.tools.sources import open_for_reading
+
+    accepts = None if where is None else parse_filter(where)
+    exporting.check_output(Path(output).expanduser(), format, overwrite)
+    with open_for_reading(source, snapshot) as store, progress(f"Writing {output}") as update:
+        summary = exporting.export(store, output, format, where=accepts, overwrite=overwrite, progress=update)
+    if as_json:
+        print_json(asdict(summary))
+        return
+    amount = f"{count(summary.transitions, 'transition')} in {count(summary.episodes, 'episode')}"
+    console.print(text(f"Wrote {amount} to {output} ({summary.format})."))
+    if summary.dropped:
+        console.print(f"Left out {count(summary.dropped, 'last step')} without the next observation that it needs.")
+
+
+def merge(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="SOURCE... STORE", help="The stores to copy from, then the one to copy to.")
+    ],
+    where: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Copy episodes from several stores into one."""
+    from replaystore.store import offline
+    from replaystore.tools.episode_filter import parse_filter
+    from replaystore.tools.sources import open_for_reading
+
+    *sources, target = paths
+    if not sources:
+        raise InvalidError("Name one or more stores to copy from, then the store to copy to.")
+    accepts = None if where is None else parse_filter(where)
+    with contextlib.ExitStack() as stack:
+        stores = [stack.enter_context(open_for_reading(source)) for source in sources]
+        with progress(f"Merging into {target}") as update:
+            summary = offline.merge(stores, target, where=accepts, progress=update)
+    if as_json:
+        print_json(asdict(summary))
+        return
+    console.print(f"Chose {count(summary.transitions, 'transition')} in {count(summary.episodes, 'episode')}.")
+    if summary.left_out:
+        console.print(text(f"Left out the extras that {target} cannot take: {', '.join(summary.left_out)}."))
+    console.print(text(_added(summary.added, summary.transitions, target)))
