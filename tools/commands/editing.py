@@ -10,6 +10,7 @@ import typer
 from replaystore.store.errors import InvalidError, StateError
 from replaystore.tools.commands.options import Json, Target, Where, Yes
 from replaystore.tools.episode_filter import select_episodes
+from replaystore.tools.tags import parse_tags
 from replaystore.tools.terminal import confirm, count, error_console, print_json, print_outcome, print_table, size
 
 if TYPE_CHECKING:
@@ -125,23 +126,11 @@ def _loses_a_value(old: dict[str, Any], new: dict[str, Any], remove: list[str]) 
 
 
 def _ids_and_tags(words: list[str]) -> tuple[list[int], dict[str, Any]]:
-    ids, tags = [], {}
-    for word in words:
-        name, is_tag, value = word.partition("=")
-        if is_tag and name and not re.search(r"[<>!\s]$", name) and not value.startswith("="):
-            tags[name.removeprefix("tags.")] = _tag_value(value)
-        elif word.isdecimal() and len(word) < 20:
-            ids.append(int(word))
-        else:
-            raise InvalidError(f"{word!r} is neither an episode's id nor NAME=VALUE. A filter goes after --where.")
-    return ids, tags
-
-
-def _tag_value(value: str) -> Any:
+    ids = {word: int(word) for word in words if word.isdecimal() and len(word) < 20}
     try:
-        return json.loads(value.lower() if value in ("True", "False") else value, parse_constant=str)
-    except (ValueError, RecursionError):
-        return value
+        return list(ids.values()), parse_tags(word for word in words if word not in ids)
+    except InvalidError as error:
+        raise InvalidError(f"{error} An episode's id is a whole number, and a filter goes after --where.") from None
 
 
 def _chosen(store: "Store", ids: list[int], where: str | None, everything: bool) -> list["EpisodeInfo"]:
