@@ -1,18 +1,19 @@
 """Listing and reading episodes."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import numpy as np
 
 from replaystore.store import layout as at
 from replaystore.store import liveness
+from replaystore.store.display import EPISODES_AT_EACH_END, episodes_html, outline
 from replaystore.store.errors import UnknownError, import_extra
 from replaystore.store.metadata import CONTROL
 from replaystore.store.schema import Schema
 from replaystore.store.spaces import unflatten
-from replaystore.store.values import decode_labels
 from replaystore.store.view import View
 
 Ending = Literal["terminated", "truncated", "open", "interrupted"]
@@ -34,18 +35,23 @@ class EpisodeInfo:
     has_final_observation: bool
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Episode(EpisodeInfo):
     """An episode with the steps that are held, from `first_step` on: T + 1 observations, and T of the rest."""
 
-    observations: Any = field(repr=False)
-    actions: Any = field(repr=False)
-    rewards: np.ndarray = field(repr=False)
-    extras: dict[str, Any] = field(repr=False)
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    extras: dict[str, Any]
+
+    def __repr__(self) -> str:
+        facts = [f"{entry.name}={getattr(self, entry.name)!r}" for entry in fields(EpisodeInfo)]
+        arrays = [f"{entry.name}={outline(getattr(self, entry.name))}" for entry in fields(self)[len(facts) :]]
+        return f"Episode({', '.join(facts + arrays)})"
 
 
 class EpisodeList(list[EpisodeInfo]):
-    """A list of episodes that prints briefly."""
+    """A list of episodes that prints briefly. A slice of one is one too."""
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each episode, and a column `tags.NAME` for each tag."""
@@ -56,13 +62,17 @@ class EpisodeList(list[EpisodeInfo]):
         columns.update({f"tags.{name}": [episode.tags.get(name) for episode in self] for name in tags})
         return import_extra("pandas", "pandas").DataFrame(columns)
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return EpisodeList(found) if isinstance(index, slice) else found
+
     def __repr__(self) -> str:
-        shown = (
-            map(repr, self)
-            if len(self) <= 10
-            else [*map(repr, self[:5]), f"... {len(self) - 10:,} more", *map(repr, self[-5:])]
-        )
-        return "[" + ",\n ".join(shown) + "]"
+        ends = EPISODES_AT_EACH_END
+        shown = [*self[:ends], f"... {len(self) - 2 * ends:,} more", *self[-ends:]] if len(self) > 2 * ends else self
+        return "[" + ",\n ".join(map(str, shown)) + "]"
+
+    def _repr_html_(self) -> str:
+        return episodes_html(self)
 
 
 class Summary:
@@ -112,24 +122,31 @@ class Summary:
         )
         return [content[begin : begin + size] for begin, size in spans]
 
+    def _labels(self) -> list[dict[str, Any]]:
+        """As one JSON list, which takes a third of the time that a call for each episode does."""
+        joined = b",".join(payload or b"{}" for payload in self.payloads())
+        try:
+            labels = json.loads(b"[" + joined + b"]")
+            if len(labels) == len(self.ids) and all(type(label.setdefault("tags", {})) is dict for label in labels):
+                return labels
+        except (ValueError, AttributeError, RecursionError):
+            pass
+        raise self.view.damaged("an episode's tags")
+
     def infos(self, *, frozen: bool = False) -> list[EpisodeInfo]:
         """`frozen` is for a snapshot, in which nobody is writing."""
-        try:
-            labels = [decode_labels(payload) for payload in self.payloads()]
-        except (ValueError, TypeError, RecursionError):
-            raise self.view.damaged("an episode's tags") from None
         columns = zip(
             self.ids.tolist(),
             self.last[:, at.STEP].tolist(),
             self.view.chunks.take(at.RETURNS, self.records[:, at.LAST_ROW]).tolist(),
             self.endings(frozen=frozen),
-            labels,
+            self._labels(),
             self.first_steps.tolist(),
             (self.last[:, at.INFO] & at.NO_OBSERVATION == 0).tolist(),
             strict=True,
         )
         return [
-            EpisodeInfo(id, length, total, ending, label["tags"], label["seed"], first, label["group"], whole)
+            EpisodeInfo(id, length, total, ending, label["tags"], label.get("seed"), first, label.get("group"), whole)
             for id, length, total, ending, label, first, whole in columns
         ]
 

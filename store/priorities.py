@@ -105,6 +105,15 @@ def read(view: View, name: str) -> dict[str, np.ndarray]:
     }
 
 
+def along(view: View, name: str, rows: np.ndarray) -> np.ndarray:
+    """The priority of the transition between each two of an episode's `rows`. NaN for those that `read` leaves out."""
+    mapping = map_file(_existing(view.chunks.root / CONTROL, name), Access.READ)
+    header, reals = mapping.array(np.int64), mapping.array(np.float64)
+    masses = reals[HEADER_WORDS + (rows[:-1] & (header[LEAVES] - 1))]
+    drawable = (rows[:-1] >= header[TAIL]) & (rows[1:] < header[CURSOR]) & (masses > 0) & (masses < np.inf)
+    return np.where(drawable, masses, np.nan) ** (1 / reals[ALPHA] if reals[ALPHA] else 1)
+
+
 @contextlib.contextmanager
 def _owning(control: Path, name: str) -> Iterator[None]:
     with contextlib.closing(own(control, name)), disk_errors(control):

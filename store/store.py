@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import Space
 
 from replaystore.store import budget, counters, creation, liveness, priorities, schema, snapshots, syncing
+from replaystore.store.display import store_html
 from replaystore.store.episodes import Episode, EpisodeList, summarise, summarise_all, with_steps
 from replaystore.store.errors import DiskError, InvalidError, ReadOnlyError, ReplayStoreError, StateError
 from replaystore.store.files import FULL, disk_errors, folder_bytes
@@ -318,6 +319,9 @@ class Store:
             "closed" * self._log.closed,
         ]
         return f"<Store {str(self.path)!r}: {', '.join(filter(None, notes))}>"
+
+    def _repr_html_(self) -> str | None:
+        return None if self._log.closed else store_html(self)
 
 
 def _reopen(path: Path, readonly: bool, snapshot: str | None) -> Store:

@@ -20,6 +20,16 @@ class Curve(NamedTuple):
     values: list[float]
 
 
+def find_logs(source: str) -> list[Path]:
+    """The metrics file that is named, that of a run folder, or those of the runs in a folder. None is empty."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        logs = list(path.glob(METRICS_FILE)) or sorted(path.glob(f"*/{METRICS_FILE}"))
+    else:
+        logs = [path] if path.name == METRICS_FILE and path.is_file() else []
+    return [log for log in logs if log.stat().st_size]
+
+
 class Curves:
     """Every numeric key of a metrics file against the run's steps. Each `read` takes in only the new lines."""
 
@@ -30,7 +40,7 @@ class Curves:
         self._last_line = b""
 
     def read(self) -> dict[str, Curve]:
-        """The curves by name, returns first. A nested key is named `outer.inner`."""
+        """The curves by name, returns first. A nested key is named `outer/inner`, as under `stop`."""
         if not self.path.exists():
             return {}
         with self.path.open("rb") as file:
@@ -75,4 +85,4 @@ def _numbers(record: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[st
             if isinstance(value, int | float) and not isinstance(value, bool):
                 yield prefix + key, float(value)
             else:
-                yield from _numbers(value, f"{prefix}{key}.", depth + 1)
+                yield from _numbers(value, f"{prefix}{key}/", depth + 1)

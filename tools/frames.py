@@ -1,6 +1,7 @@
 """An episode as RGB pictures: from its stored frames, or by replaying it in an environment."""
 
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,6 +45,8 @@ def make_env(store: Store, name: str, config: dict[str, Any]) -> gymnasium.Env:
     """`name` comes from the user and never from a store, because making an environment runs its code."""
     from replaystore.trainers.collection.environments import EnvMaker
 
+    if ":" in name:  # my_module:MyEnv-v0 finds my_module.py in the working folder, as it does for `train`
+        sys.path.append(os.getcwd())
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

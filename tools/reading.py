@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaystore.store import EpisodeInfo, Store
+from replaystore.store import EpisodeInfo, Store, priorities
 from replaystore.store import layout as at
 from replaystore.store.episodes import summarise
 from replaystore.store.errors import InvalidError, UnknownError
@@ -63,6 +63,20 @@ def read_pieces(
     rows, size = rows[: max(episode.length - origin + 1, 0)], _piece_rows(columns)  # it may have grown since
     for start in range(max(steps.start, origin), steps.stop, size):
         yield start, store._log.read(partial(read, start=start, stop=min(start + size, steps.stop)))
+
+
+def read_priorities(store: Store, episode: EpisodeInfo, name: str, steps: range) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `steps` that a priority set can draw, and their priorities."""
+
+    def read(view: View) -> tuple[np.ndarray, np.ndarray]:
+        summary = summarise(view, [episode.id])
+        origin = int(summary.first_steps[0])
+        start = max(steps.start, origin)
+        values = priorities.along(view, name, summary.rows(0)[start - origin : max(steps.stop - origin + 1, 0)])
+        drawable = np.flatnonzero(~np.isnan(values))
+        return start + drawable, values[drawable]
+
+    return store._log.read(read)
 
 
 def scan(store: Store, ids: np.ndarray, columns: Sequence[Column]) -> Iterator[list[Block]]:

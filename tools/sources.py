@@ -1,24 +1,34 @@
 """Finding the store behind what the user named: a store, a run folder or an offline file."""
 
 import json
+import logging
 from collections.abc import Iterable
+from contextlib import ExitStack
 from difflib import get_close_matches
 from pathlib import Path
 
 from replaystore.store import Store
-from replaystore.store.errors import DamagedError, NotFoundError, UnknownError
+from replaystore.store.errors import DamagedError, InvalidError, NotFoundError, UnknownError
 from replaystore.store.metadata import CONTROL
 from replaystore.tools.terminal import progress
 
+RUN_FILE = "run.json"
 
-def is_run(source: str) -> bool:
-    return (Path(source).expanduser() / "run.json").is_file()
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).is_file()
+
+
+def _is_store(folder: Path) -> bool:
+    return (folder / CONTROL / "durable").is_file() or (folder / CONTROL / "live").is_file()
 
 
 def open_for_reading(source: str, snapshot: str | None = None) -> Store:
     """Never writes to `source`. An offline file is converted into the cache, once."""
     if path := _store_path(source):
         store = Store(path, readonly=True)
+    elif is_run(Path(source).expanduser()):
+        store = _first_input(Path(source).expanduser())
     else:
         from replaystore.store.offline import open_input
 
@@ -33,22 +43,50 @@ def open_for_reading(source: str, snapshot: str | None = None) -> Store:
 def open_for_editing(source: str) -> Store:
     if path := _store_path(source):
         return Store(path)
+    if is_run(Path(source).expanduser()):
+        raise NotFoundError(f"The run in {source} learns from its input alone, and has no store of its own to change.")
     if not Path(source).expanduser().exists():
         raise NotFoundError(f"{source} does not exist. Give the path of a store or a run folder.")
     raise NotFoundError(f"{source} is not a store or a run folder. To change an offline file's data, import it first.")
 
 
 def _store_path(source: str) -> Path | None:
+    if not source.strip():  # as an unset shell variable gives; it would mean the working folder
+        raise InvalidError("The path is empty. Give a store, a run folder or an offline file.")
     path = Path(source).expanduser()
-    if is_run(source):
+    if is_run(path):
         try:
-            place = json.loads((path / "run.json").read_bytes())["store"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"{path / 'run.json'} is damaged ({error}). Give the store's own path.") from error
-        if place is None:
-            raise NotFoundError(f"The run in {source} learns from files alone and has no store. Name its input.")
-        return path / place
-    return next((folder for folder in (path, path / "store") if (folder / CONTROL / "durable").is_file()), None)
+            place = json.loads((path / RUN_FILE).read_bytes())["store"]
+            return None if place is None else path / place
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise DamagedError(f"{path / RUN_FILE} is damaged ({error!r}). Give the store's own path.") from error
+    if found := next(filter(_is_store, (path, path / "store")), None):
+        return found
+    # The offline reader would take a folder of stores for one data set, and copy them all into the cache.
+    if inside := sorted(str(each) for each in _folders_in(path) if is_run(each) or _is_store(each)):
+        raise InvalidError(f"{source} is a folder of stores or runs. Name one of them: {_some(inside, 5)}.")
+    return None
+
+
+def _folders_in(path: Path) -> list[Path]:
+    """Two levels, as a folder of grid searches has."""
+    return [*path.glob("*/"), *path.glob("*/*/")] if path.is_dir() else []
+
+
+def _first_input(folder: Path) -> Store:
+    """A run without a store stands for its first input, as the run itself reads it."""
+    from replaystore.trainers.run.folder import Record
+    from replaystore.trainers.run.sources import open_inputs
+
+    record = Record.load(folder)
+    name, share = next(iter(record.config.input.items()))
+    logging.getLogger("replaystore").info("The run in %s has no store of its own. This is its input %s.", folder, name)
+    config = record.config.model_copy(update={"input": {name: share}})
+    return open_inputs(config, (record.observation_space, record.action_space), ExitStack())[name]
+
+
+def _some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def known_name(name: str, names: Iterable[str], kind: str) -> str:
@@ -58,7 +96,5 @@ def known_name(name: str, names: Iterable[str], kind: str) -> str:
         return name
     close = get_close_matches(name, names, n=1)
     advice = f" Did you mean {close[0]!r}?" if close else ""
-    choices = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-    raise UnknownError(
-        f"There is no {kind} {name!r}.{advice} " + (f"There are: {choices}." if names else "There are none.")
-    )
+    choices = f"There are: {_some(names, 30)}." if names else "There are none."
+    raise UnknownError(f"There is no {kind} {name!r}.{advice} {choices}")

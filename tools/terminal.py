@@ -103,7 +103,7 @@ def confirm(plan: str, yes: bool) -> None:
     if yes:
         return
     error_console.print("Go ahead? [y/N] ", end="")
-    answer = sys.stdin.readline()
+    answer = sys.stdin.readline() if sys.stdin else ""
     if not answer.endswith("\n") or not sys.stdin.isatty():
         error_console.print()
     if answer.strip().lower() not in ("y", "yes"):

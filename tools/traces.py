@@ -1,13 +1,14 @@
 """An episode's columns as lines over its steps, for the viewer and for `plot`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from replaystore.store import EpisodeInfo, Store
 from replaystore.tools.columns import Column, columns_of
-from replaystore.tools.reading import read_pieces
+from replaystore.tools.reading import read_pieces, read_priorities
 from replaystore.tools.series import thin
 
 LINES_AT_ONCE = 8
@@ -43,7 +44,7 @@ def episode_traces(
         _column_trace(store, episode, column, steps, first_dimensions.get(column.name, 0))
         for column in sorted(columns, key=lambda column: _ORDER.index(column.role))[:MOST_COLUMNS]
     )
-    return [reward, *_priority_traces(store, episode, steps), *others]
+    return [reward, *priority_traces(store, episode, steps), *others]
 
 
 def _column_trace(store: Store, episode: EpisodeInfo, column: Column, steps: range, first: int) -> Trace:
@@ -57,13 +58,11 @@ def _column_trace(store: Store, episode: EpisodeInfo, column: Column, steps: ran
     return Trace(column.name, lines, column.dtype.kind != "f", column.dimensions, shown.start)
 
 
-def _priority_traces(store: Store, episode: EpisodeInfo, steps: range) -> Iterator[Trace]:
-    for name in store.priority_sets()[:MOST_PRIORITY_SETS]:
-        table = store.priorities(name)
-        rows = np.flatnonzero(
-            (table["episode_id"] == episode.id) & (table["t"] >= steps.start) & (table["t"] < steps.stop)
-        )
-        yield Trace(f"priority ({name})", [_line("", table["t"][rows], table["priority"][rows])])
+def priority_traces(store: Store, episode: EpisodeInfo, steps: range) -> list[Trace]:
+    """A trace for each of the first few sets that can draw one of `steps`."""
+    found = ((name, *read_priorities(store, episode, name, steps)) for name in store.priority_sets())
+    traces = (Trace(f"priority ({name})", [_line("", t, values)]) for name, t, values in found if len(t))
+    return list(islice(traces, MOST_PRIORITY_SETS))
 
 
 def _line(label: str, t: np.ndarray, values: np.ndarray) -> Line:

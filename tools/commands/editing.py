@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from replaystore.store.errors import InvalidError, StateError
+from replaystore.store.errors import InvalidError, StateError, UnknownError
 from replaystore.tools.commands.options import Json, Target, Where, Yes
 from replaystore.tools.episode_filter import select_episodes
 from replaystore.tools.tags import parse_tags
@@ -79,12 +81,11 @@ def delete(
                 raise StateError(f"Episode {writing[0].id} is still being written. Delete it once it has ended.")
             error_console.print(f"Leaving out {_named(writing)}, still being written.")
             chosen = [episode for episode in chosen if episode.ending != "open"]
-        held = sum(episode.length - episode.first_step for episode in chosen)
         if chosen:
-            amount = f"{held:,} of the {count(len(store), 'transition')} in {store.path}"
+            amount = f"{_transitions(chosen):,} of the {count(len(store), 'transition')} in {store.path}"
             confirm(f"This deletes {_named(chosen)} for good: {amount}.", yes)
-            store.delete([episode.id for episode in chosen])
-    outcome = {"deleted": [episode.id for episode in chosen], "transitions": held}
+            chosen = _change_held(store, chosen, store.delete)
+    outcome = {"deleted": [episode.id for episode in chosen], "transitions": _transitions(chosen)}
     print_outcome(f"Deleted {count(len(chosen), 'episode')}." if chosen else "No episode matches.", outcome, as_json)
 
 
@@ -116,7 +117,7 @@ def tag(
         if losing := sum(_loses_a_value(episode.tags, tags, remove) for episode in chosen):
             confirm(f"This tags {_named(chosen)} in {store.path}: {change}. An old value is lost in {losing:,}.", yes)
         if chosen:
-            store.tag([episode.id for episode in chosen], tags, remove)
+            chosen = _change_held(store, chosen, partial(store.tag, tags=tags, remove=remove))
     sentence = f"Tagged {count(len(chosen), 'episode')}: {change}." if chosen else "No episode matches."
     print_outcome(sentence, {"tagged": [episode.id for episode in chosen]}, as_json)
 
@@ -139,6 +140,26 @@ def _chosen(store: "Store", ids: list[int], where: str | None, everything: bool)
     if everything == (bool(ids) or where is not None):
         raise InvalidError("Say which episodes: by their ids or --where FILTER, or else --all.")
     return select_episodes(where)([find_episode(store, id) for id in sorted(set(ids))] if ids else store.episodes())
+
+
+def _change_held(
+    store: "Store", chosen: list["EpisodeInfo"], change: Callable[[list[int]], None]
+) -> list["EpisodeInfo"]:
+    """Gives those that were changed. A live store goes on evicting while the user thinks."""
+    while chosen:
+        try:
+            change([episode.id for episode in chosen])
+            break
+        except UnknownError:
+            held = {episode.id for episode in store.episodes()}
+            if held.issuperset(episode.id for episode in chosen):
+                raise
+            chosen = [episode for episode in chosen if episode.id in held]
+    return chosen
+
+
+def _transitions(episodes: list["EpisodeInfo"]) -> int:
+    return sum(episode.length - episode.first_step for episode in episodes)
 
 
 def _named(episodes: list["EpisodeInfo"]) -> str:
@@ -165,12 +186,10 @@ def resize(
         if losses := _losses(store, bounds.get("capacity"), bounds.get("max_bytes")):
             confirm(f"This shrinks {store.path}: {'; '.join(losses)}.", yes)
         store.resize(**bounds)
-        outcome: dict[str, Any] = {"capacity": store.capacity, "max_bytes": store.max_bytes, "transitions": len(store)}
-    limits = f"Capacity {f'{store_capacity:,}' if (store_capacity := outcome['capacity']) else 'none'}"
-    limits += f", size limit {size(outcome['max_bytes']) if outcome['max_bytes'] else 'none'}"
-    print_outcome(
-        f"{limits}. It holds {count(outcome['transitions'], 'transition')}, and held {before:,}.", outcome, as_json
-    )
+        held, most, most_bytes = len(store), store.capacity, store.max_bytes
+    limits = f"Capacity {f'{most:,}' if most else 'none'}, size limit {size(most_bytes) if most_bytes else 'none'}."
+    outcome = {"capacity": most, "max_bytes": most_bytes, "transitions": held}
+    print_outcome(f"{limits} It holds {count(held, 'transition')}, and held {before:,}.", outcome, as_json)
 
 
 def _losses(store: "Store", capacity: int | None, max_bytes: int | None) -> list[str]:

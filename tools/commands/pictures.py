@@ -1,16 +1,15 @@
-"""plot, render and view: a store as pictures."""
+"""render and view: a store as pictures."""
 
 import json
-import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from replaystore.store.errors import InvalidError, NotFoundError, import_extra
+from replaystore.store.errors import InvalidError, import_extra
 from replaystore.tools.commands.inspection import PANEL
 from replaystore.tools.commands.options import (
     Env,
@@ -22,10 +21,8 @@ from replaystore.tools.commands.options import (
     Source,
     Start,
     Stop,
-    Where,
 )
-from replaystore.tools.curves import HEADLINE, METRICS_FILE, Curves
-from replaystore.tools.episode_filter import select_episodes
+from replaystore.tools.output_files import file_kind, replacing
 from replaystore.tools.terminal import count, print_outcome, progress
 
 if TYPE_CHECKING:
@@ -37,110 +34,8 @@ DEFAULT_FPS = 30
 
 
 def register(app: typer.Typer) -> None:
-    for command in (plot, render, view):
+    for command in (render, view):
         app.command(rich_help_panel=PANEL)(command)
-
-
-def _kind(output: Path, *kinds: str) -> str:
-    if (kind := output.suffix.lower().removeprefix(".")) not in kinds:
-        raise InvalidError(f"--output must end in .{' or .'.join(kinds)}, and {output} does not.")
-    return kind
-
-
-@contextmanager
-def _replacing(output: Path) -> Iterator[Path]:
-    """A failure leaves neither half a file nor a damaged older one."""
-    output.parent.mkdir(parents=True, exist_ok=True)
-    partial = output.with_name(f".replaystore-{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def plot(
-    sources: Annotated[list[str], typer.Argument(metavar="STORE...", help="Stores, run folders or offline files.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .svg file.")] = Path("plot.png"),
-    episode: Annotated[int | None, typer.Option(metavar="ID", help="Plot this episode's traces.")] = None,
-    metric: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Plot this key of the runs' metrics. Repeatable.")
-    ] = None,
-    where: Where = None,
-    smooth: Annotated[int | None, typer.Option(min=1, help="How many points the running mean takes in.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Plot returns over time, an episode's traces, or several runs' learning curves."""
-    kind = _kind(output, "png", "svg")
-    if episode is not None and (len(sources) > 1 or metric or where is not None or smooth):
-        raise InvalidError("--episode takes one store, and none of --metric, --where and --smooth.")
-    if metric and where is not None:
-        raise InvalidError(
-            "--where picks a store's episodes, and --metric reads a run's log, which has none. Give one."
-        )
-    logs = [_metrics_file(source) for source in sources]
-    compares_runs = where is None and all(logs) and (len(sources) > 1 or Path(sources[0]).is_file())
-    with _replacing(output) as partial:
-        if episode is not None:
-            drawn = _plot_episode(sources[0], episode, partial, kind)
-        elif metric or compares_runs:
-            drawn = _plot_curves(sources, metric or [], smooth, partial, kind)
-        else:
-            drawn = _plot_returns(sources, where, smooth, partial, kind)
-    print_outcome(f"Wrote {output}: {drawn}.", {"path": output}, as_json)
-
-
-def _metrics_file(source: str) -> Path | None:
-    path = Path(source).expanduser()
-    path = path if path.name == METRICS_FILE else path / METRICS_FILE
-    return path if path.is_file() else None
-
-
-def _plot_episode(source: str, id: int, path: Path, kind: str) -> str:
-    from replaystore.tools import plots
-    from replaystore.tools.reading import find_episode, held_steps
-    from replaystore.tools.sources import open_for_reading
-    from replaystore.tools.traces import episode_traces
-
-    with open_for_reading(source) as store:
-        episode = find_episode(store, id)
-        traces = episode_traces(store, episode, held_steps(episode), {})
-    with plots.panels(path, kind, len(traces)) as stack:
-        plots.draw_traces(stack, episode, traces)
-    return f"the traces of episode {id}"
-
-
-def _plot_curves(sources: list[str], metrics: list[str], smooth: int | None, path: Path, kind: str) -> str:
-    from replaystore.tools import plots
-    from replaystore.tools.sources import known_name
-
-    runs = {}
-    for source in sources:
-        if (log := _metrics_file(source)) is None:
-            raise NotFoundError(f"{source} has no {METRICS_FILE}. Learning curves come from run folders.")
-        runs[source] = Curves(log).read()
-    names = list(dict.fromkeys(name for curves in runs.values() for name in curves))
-    metrics = [known_name(name, names, "metric") for name in metrics]
-    metrics = metrics or [name for name in names if name.endswith(HEADLINE)] or [known_name(HEADLINE, names, "metric")]
-    with plots.panels(path, kind, len(metrics)) as stack:
-        plots.draw_curves(stack, runs, metrics, smooth)
-    return f"{', '.join(metrics)} of {count(len(runs), 'run')}"
-
-
-def _plot_returns(sources: list[str], where: str | None, smooth: int | None, path: Path, kind: str) -> str:
-    from replaystore.tools import plots
-    from replaystore.tools.sources import open_for_reading
-    from replaystore.tools.summary import finished
-
-    select, episodes = select_episodes(where), {}
-    for source in sources:
-        with open_for_reading(source) as store:
-            episodes[source] = finished(select(store.episodes()))
-    if not (total := sum(map(len, episodes.values()))):
-        raise InvalidError("No episode matches the filter." if where else "There are no episodes to plot yet.")
-    with plots.panels(path, kind, 1) as (axes,):
-        plots.draw_returns(axes, episodes, smooth)
-    return f"the returns of {count(total, 'episode')}"
 
 
 def render(
@@ -161,6 +56,7 @@ def render(
         float | None, typer.Option(min=0.1, max=1000, help="Steps a second.", show_default="the environment's, or 30")
     ] = None,
     scale: Annotated[int, typer.Option(min=1, max=16, help="Enlarge the frames this many times.")] = 1,
+    snapshot: Snapshot = None,
     as_json: Json = False,
 ) -> None:
     """Write an episode as GIF or MP4, from its stored frames or by replaying it."""
@@ -170,10 +66,10 @@ def render(
     from replaystore.tools.video import write_video
 
     output = output or Path(f"episode-{id}.gif")
-    kind, config = _kind(output, "gif", "mp4"), _replay_config(env, env_config, force)
+    kind, config = file_kind(output, "gif", "mp4"), _replay_config(env, env_config, force)
     if env is not None and column is not None:
         raise InvalidError("The pictures come from --column or from --env. Give one.")
-    with open_for_reading(source) as store, _replacing(output) as partial, progress("Rendering") as update:
+    with open_for_reading(source, snapshot) as store, replacing(output) as partial, progress("Rendering") as update:
         episode = find_episode(store, id)
         steps = step_range(episode, start, stop)
 

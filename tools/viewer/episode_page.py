@@ -1,5 +1,6 @@
 """What the page of one episode draws."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from replaystore.tools.frames import to_rgb
 from replaystore.tools.reading import find_episode, held_steps, read_pieces
 from replaystore.tools.sources import known_name
 from replaystore.tools.terminal import text
-from replaystore.tools.traces import LINES_AT_ONCE, episode_traces
+from replaystore.tools.traces import LINES_AT_ONCE, episode_traces, priority_traces
 from replaystore.tools.viewer.labels import episode_labels
 from replaystore.tools.viewer.replays import Replays
 
@@ -33,7 +34,9 @@ class EpisodePage:
     def heading(self, id: int) -> dict[str, Any]:
         episode = find_episode(self._store, id)
         labels = episode_labels(episode, list(episode.tags)[:MOST_TAGS])
-        return labels | {"last_step": held_steps(episode)[-1], "frames": self._frames[:MOST_PICTURES]}
+        held, traces = held_steps(episode), priority_traces(self._store, episode, held_steps(episode))
+        digests = [zlib.crc32(trace.lines[0].values.tobytes()) for trace in traces]  # so that the page sees them change
+        return labels | {"last_step": held[-1], "frames": self._frames[:MOST_PICTURES], "priorities": digests}
 
     def traces(self, id: int, low: int | None, high: int | None, first_dimensions: Mapping[str, int]) -> dict[str, Any]:
         """Steps `low` to `high`, both included. A range that misses the episode gives all of it."""
@@ -49,10 +52,14 @@ class EpisodePage:
         return {"start": steps.start, "stop": steps.stop - 1, "traces": traces}
 
     def step(self, id: int, step: int) -> list[dict[str, Any]]:
-        arrays = self._read(self._holding(id, step), self._numbers, step)
+        episode = self._holding(id, step)
+        arrays = self._read(episode, self._numbers, step)
+        named = [(column.name, values) for column, values in zip(self._numbers, arrays, strict=True)]
+        for trace in priority_traces(self._store, episode, range(step, step + 1)):
+            named.append((trace.name, trace.lines[0].values))
         return [
-            {"name": text(column.name), "values": values.ravel()[:MOST_VALUES], "more": values.size - MOST_VALUES}
-            for column, values in zip(self._numbers, arrays, strict=True)
+            {"name": text(name), "values": values.ravel()[:MOST_VALUES], "more": values.size - MOST_VALUES}
+            for name, values in named
             if len(values)
         ]
 

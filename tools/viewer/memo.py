@@ -3,28 +3,36 @@
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-SHORTEST_SECONDS, LONGEST_SECONDS = 0.5, 20.0
+MOST_ANSWERS = 16
 REST_PER_WORK = 10
+LONGEST_REST_SECONDS = 20.0
+
+
+class _Kept(NamedTuple):
+    until: float
+    answer: Any
 
 
 class Memo:
-    """Keeps each answer ten times as long as it took to work out."""
+    """Keeps each answer for ten times the processor time that it took."""
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, tuple[float, Any]] = {}
+        self._answers: dict[Hashable, _Kept] = {}
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         with self._lock:
-            start = time.monotonic()
-            self._answers = {key: kept for key, kept in self._answers.items() if kept[0] > start}
-            if key not in self._answers:
+            kept = self._answers.pop(key, None)
+            if kept is None or kept.until <= time.monotonic():
+                began = time.thread_time()
                 answer = compute()
-                end = time.monotonic()
-                rest = min(max(REST_PER_WORK * (end - start), SHORTEST_SECONDS), LONGEST_SECONDS)
-                self._answers[key] = (end + rest, answer)
-            return self._answers[key][1]
+                rest = min(REST_PER_WORK * (time.thread_time() - began), LONGEST_REST_SECONDS)
+                kept = _Kept(time.monotonic() + rest, answer)
+            self._answers[key] = kept
+            if len(self._answers) > MOST_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+            return kept.answer

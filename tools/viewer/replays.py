@@ -9,6 +9,8 @@ import numpy as np
 from replaystore.store import EpisodeInfo, Store
 from replaystore.tools.frames import make_env, picture_of, replay
 
+STEPS_DRAWN_ON_THE_WAY = 8  # some things, such as LunarLander's exhaust, fade only as they are drawn
+
 
 class Replays:
     """One environment, stepped on to the step that is asked for, or from its reset to go back."""
@@ -30,5 +32,7 @@ class Replays:
         self._playing = None  # a replay that raises is spent
         while self._reached < step:
             self._reached = next(self._steps)
+            if 0 < step - self._reached <= STEPS_DRAWN_ON_THE_WAY:
+                picture_of(self._env)
         self._playing = (episode.id, episode.length)
         return picture_of(self._env)

@@ -18,12 +18,14 @@ from replaystore.tools.sources import is_run, known_name
 from replaystore.tools.summary import common_tag_names, describe_episodes, describe_store, finished
 from replaystore.tools.terminal import text
 from replaystore.tools.viewer.labels import episode_labels, tag_chip, tag_field
+from replaystore.tools.viewer.listing import Listing
 from replaystore.tools.viewer.memo import Memo
 
 PAGE_ROWS = 50
 MOST_POINTS = 2000
 MOST_TAGS = 12
 MOST_CURVES = 60
+TOP_PRIORITIES, PRIORITY_BINS = 13, 40
 
 
 class Order(NamedTuple):
@@ -35,33 +37,34 @@ class Order(NamedTuple):
 class StorePages:
     def __init__(self, store: Store, source: str) -> None:
         self._store, self._source = store, source
-        self._memo = Memo()
+        self._listing, self._memo = Listing(store), Memo()
         folder = Path(source).expanduser()
-        folder = folder if is_run(source) or not is_run(str(folder.parent)) else folder.parent
+        folder = folder.parent if is_run(folder.parent) and not is_run(folder) else folder
         self._curves, self._curves_lock = Curves(folder / METRICS_FILE), threading.Lock()
 
-    def _episodes(self) -> list[EpisodeInfo]:
-        return self._memo.get("episodes", self._store.episodes)
+    def _listed(self, order: Order) -> tuple[list[EpisodeInfo], int]:
+        """The episodes that match, in order, and how many there are in all."""
 
-    def _listed(self, order: Order) -> list[EpisodeInfo]:
-        select, episodes = select_episodes(order.where), self._episodes()
-        return self._memo.get(order, lambda: sort_episodes(select(episodes), order.sort, order.descending))
+        def compute() -> tuple[list[EpisodeInfo], int]:
+            episodes = self._listing.episodes()
+            return sort_episodes(select_episodes(order.where)(episodes), order.sort, order.descending), len(episodes)
+
+        return self._memo.get(order, compute)
 
     def status(self) -> dict[str, Any]:
         return {"source": text(self._source), "writers": len(self._store.live_writers())}
 
     def overview(self, where: str | None) -> dict[str, Any]:
-        select, episodes = select_episodes(where), self._episodes()
-        return self._memo.get(("overview", where), lambda: _overview(self._store, episodes, select(episodes)))
+        return self._memo.get(("overview", where), lambda: _overview(self._store, self._listing.episodes(), where))
 
     def table(self, order: Order, page: int) -> dict[str, Any]:
-        listed = self._listed(order)
+        listed, total = self._listed(order)
         pages = max(1, math.ceil(len(listed) / PAGE_ROWS))
         page = min(max(page, 1), pages)
         shown = listed[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
         names = sorted(common_tag_names(shown, MOST_TAGS))
         return {
-            "total": len(self._episodes()),
+            "total": total,
             "matched": len(listed),
             "page": page,
             "pages": pages,
@@ -70,12 +73,12 @@ class StorePages:
         }
 
     def neighbours(self, id: int, order: Order) -> dict[str, int | None]:
-        ids: list[int | None] = [None, *(episode.id for episode in self._listed(order)), None]
+        ids: list[int | None] = [None, *(episode.id for episode in self._listed(order)[0]), None]
         place = ids.index(id) if id in ids else None
         return {"previous": ids[place - 1] if place else None, "next": ids[place + 1] if place else None}
 
     def stats(self) -> dict[str, Any]:
-        report = measure(self._store, self._episodes())
+        report = measure(self._store, self._listing.episodes())
         rows = [row | {"name": text(row["name"])} for row in table_rows(self._store, report)]
         warnings = [warning | {"message": text(warning["message"])} for warning in report["warnings"]]
         return {
@@ -90,7 +93,9 @@ class StorePages:
         if not names and name is None:
             return {"names": names, "report": None}
         chosen = known_name(name or names[0], names, "priority set")
-        report = self._memo.get(("priorities", chosen), lambda: describe_priorities(self._store, chosen, 13, 40))
+        report = self._memo.get(
+            ("priorities", chosen), lambda: describe_priorities(self._store, chosen, TOP_PRIORITIES, PRIORITY_BINS)
+        )
         return {"names": names, "report": report}
 
     def curves(self) -> dict[str, Any]:
@@ -103,8 +108,8 @@ class StorePages:
         return {"curves": thinned}
 
 
-def _overview(store: Store, episodes: list[EpisodeInfo], matched: list[EpisodeInfo]) -> dict[str, Any]:
-    summary = describe_store(store, episodes)
+def _overview(store: Store, episodes: list[EpisodeInfo], where: str | None) -> dict[str, Any]:
+    matched, summary = select_episodes(where)(episodes), describe_store(store, episodes)
     described = dict(summary) if matched is episodes else describe_episodes(matched)
     tags = list(described["tags"].items())[:MOST_TAGS]
     summary["columns"] = {text(name): column for name, column in summary["columns"].items()}

@@ -48,8 +48,7 @@ export function histogram(element, { edges, counts }, { x = {}, y = {} }, onpick
   const bounds = counts.map((_, index) => edges.slice(index, index + 2));
   const bars = {
     type: "bar",
-    x: bounds.map(([low]) => low),
-    offset: 0,
+    x: bounds.map(([low, high]) => (low + high) / 2),
     width: bounds.map(([low, high]) => high - low),
     y: counts,
     customdata: bounds,

@@ -37,7 +37,7 @@ export function showEpisode(view, id) {
       [button(previous, "Previous"), button(next, "Next")],
     );
     body.hidden = false;
-    const held = `${episode.first_step} ${episode.length}`;
+    const held = `${episode.first_step} ${episode.length} ${episode.priorities}`;
     if (held === extent) return;
     player.update(episode);
     await traces.update(episode);

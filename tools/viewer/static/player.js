@@ -35,7 +35,7 @@ export class Player {
   }
 
   update(episode) {
-    const followsTheEnd = this.#episode && this.#step === this.#episode.last_step;
+    const followsTheEnd = this.#episode?.ending === "open" && this.#step === this.#episode.last_step;
     this.#episode = episode;
     Object.assign(this.#scrubber, { min: episode.first_step, max: episode.last_step });
     if (!this.#images.size) {
@@ -60,12 +60,14 @@ export class Player {
 
   async #show(step) {
     const frames = [...this.#images].map(([column, image]) => this.#showFrame(image, url(`/api/episodes/${this.#id}/frames/${step}`, { column })));
-    const [columns] = await Promise.all([this.#view.get(`/episodes/${this.#id}/steps/${step}`), ...frames]);
+    const [columns, ...faults] = await Promise.all([this.#view.get(`/episodes/${this.#id}/steps/${step}`), ...frames]);
+    this.#view.report(faults.find(Boolean));
     const isFinal = step === this.#episode.length;
     fill(this.#position, isFinal ? "final observation, " : "step ", h("strong", number(step)), h("span.muted", ` of ${number(this.#episode.length)}`));
     fill(this.#values, facts(columns.map(({ name, values, more }) => [name, [values.map(reading), more > 0 && `and ${number(more)} more`]])));
   }
 
+  // Gives the reason, if there is no frame.
   async #showFrame(image, address) {
     image.src = address;
     try {
@@ -74,7 +76,7 @@ export class Player {
       image.hidden = false;
     } catch {
       image.hidden = true;
-      this.#view.report(new Error(await (await fetch(address)).text()));
+      return new Error(await (await fetch(address)).text());
     }
   }
 

@@ -1,0 +1,95 @@
+"""plot: returns, traces and learning curves as PNG or SVG."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from replaystore.store.errors import InvalidError, NotFoundError
+from replaystore.tools.commands.inspection import PANEL
+from replaystore.tools.commands.options import Json, Snapshot, Where
+from replaystore.tools.curves import HEADLINE, METRICS_FILE, Curves, find_logs
+from replaystore.tools.episode_filter import select_episodes
+from replaystore.tools.output_files import file_kind, replacing
+from replaystore.tools.sources import known_name, open_for_reading
+from replaystore.tools.terminal import count, print_outcome
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel=PANEL)(plot)
+
+
+def plot(
+    sources: Annotated[list[str], typer.Argument(metavar="STORE...", help="Stores, run folders or offline files.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .svg file.")] = Path("plot.png"),
+    episode: Annotated[int | None, typer.Option(metavar="ID", help="Plot this episode's traces.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Plot this key of the runs' metrics. Repeatable.")
+    ] = None,
+    where: Where = None,
+    smooth: Annotated[int | None, typer.Option(min=1, help="How many points the running mean takes in.")] = None,
+    snapshot: Snapshot = None,
+    as_json: Json = False,
+) -> None:
+    """Plot a store's returns over time, an episode's traces, or runs' learning curves."""
+    kind = file_kind(output, "png", "svg")
+    picks_episodes = where is not None or snapshot is not None
+    if episode is not None and (len(sources) > 1 or metric or where is not None or smooth):
+        raise InvalidError("--episode takes one store, and none of --metric, --where and --smooth.")
+    if metric and picks_episodes:
+        raise InvalidError("--where and --snapshot pick a store's episodes, and --metric reads a run's log. Give one.")
+    with replacing(output) as partial:
+        if episode is not None:
+            drawn = _plot_episode(sources[0], snapshot, episode, partial, kind)
+        elif metric or (not picks_episodes and all(map(find_logs, sources))):
+            drawn = _plot_curves(sources, metric or [], smooth, partial, kind)
+        else:
+            drawn = _plot_returns(sources, snapshot, where, smooth, partial, kind)
+    print_outcome(f"Wrote {output}: {drawn}.", {"path": output}, as_json)
+
+
+def _plot_episode(source: str, snapshot: str | None, id: int, path: Path, kind: str) -> str:
+    from replaystore.tools import plots
+    from replaystore.tools.reading import find_episode, held_steps
+    from replaystore.tools.traces import episode_traces
+
+    with open_for_reading(source, snapshot) as store:
+        episode = find_episode(store, id)
+        traces = episode_traces(store, episode, held_steps(episode), {})
+    with plots.panels(path, kind, len(traces)) as stack:
+        plots.draw_traces(stack, episode, traces)
+    return f"the traces of episode {id}"
+
+
+def _plot_curves(sources: list[str], metrics: list[str], smooth: int | None, path: Path, kind: str) -> str:
+    from replaystore.tools import plots
+
+    runs = {}
+    for source in sources:
+        if not (logs := find_logs(source)):
+            raise NotFoundError(f"{source} has no line of {METRICS_FILE}. Learning curves come from run folders.")
+        runs |= {str(log.parent if log.name == METRICS_FILE else log): Curves(log).read() for log in logs}
+    names = list(dict.fromkeys(name for curves in runs.values() for name in curves))
+    metrics = [known_name(name, names, "metric") for name in metrics]
+    if not (metrics := metrics or [name for name in names if name.endswith(HEADLINE)]):
+        raise InvalidError(f"No return has been logged. Choose with --metric among: {', '.join(names[:30])}.")
+    with plots.panels(path, kind, len(metrics)) as stack:
+        plots.draw_curves(stack, runs, metrics, smooth)
+    return f"{', '.join(metrics)} of {count(len(runs), 'run')}"
+
+
+def _plot_returns(
+    sources: list[str], snapshot: str | None, where: str | None, smooth: int | None, path: Path, kind: str
+) -> str:
+    from replaystore.tools import plots
+    from replaystore.tools.summary import finished
+
+    select, episodes = select_episodes(where), {}
+    for source in sources:
+        with open_for_reading(source, snapshot) as store:
+            episodes[source] = finished(select(store.episodes()))
+    if not (total := sum(map(len, episodes.values()))):
+        raise InvalidError("No episode matches the filter." if where else "There are no episodes to plot yet.")
+    with plots.panels(path, kind, 1) as (axes,):
+        plots.draw_returns(axes, episodes, smooth)
+    return f"the returns of {count(total, 'episode')}"

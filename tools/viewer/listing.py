@@ -1,0 +1,43 @@
+"""The store's list of episodes, kept up to date by decoding only those that changed."""
+
+import threading
+
+import numpy as np
+
+from replaystore.store import EpisodeInfo, Store
+from replaystore.store import layout as at
+from replaystore.store.episodes import Summary, summarise_all
+from replaystore.store.view import View
+
+
+class Listing:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._version: object = None
+        self._episodes: list[EpisodeInfo] = []
+        self._marks = np.full((1, 5), -1)  # a row for each episode, after one that matches none
+
+    def episodes(self) -> list[EpisodeInfo]:
+        """Oldest first. The same list comes back for as long as nothing changes."""
+        with self._lock:
+            # A writer's death changes endings, and commits nothing.
+            version = (self._store._log.state(), self._store.live_writers())
+            if version != self._version:
+                self._episodes, self._marks = self._store._log.read(self._read)
+                self._version = version
+            return self._episodes
+
+    def _read(self, view: View) -> tuple[list[EpisodeInfo], np.ndarray]:
+        now = summarise_all(view)
+        # A checksum stands for the last row, as a row's number can be used again after a power cut.
+        marks = np.stack(
+            [now.ids, now.last[:, at.CHECK], now.first_steps, *now.records[:, [at.LAST_NOTE, at.ENDED_AT]].T], axis=1
+        )
+        places = np.searchsorted(self._marks[:, 0], now.ids, side="right") - 1
+        may_be_open = (now.last[:, at.INFO] & at.ENDED == 0) & (now.records[:, at.WRITER] != 0)
+        is_same = (self._marks[places] == marks).all(axis=1) & ~may_be_open
+        changed = iter(Summary(view, now.ids[~is_same]).infos(frozen=self._store._snapshot is not None))
+        pairs = zip(places.tolist(), is_same.tolist(), strict=True)
+        episodes = [self._episodes[place - 1] if same else next(changed) for place, same in pairs]
+        return episodes, np.concatenate([self._marks[:1], marks])
