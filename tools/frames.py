@@ -19,6 +19,8 @@ def to_rgb(value: np.ndarray, column: Column) -> np.ndarray:
     frame = value[-1] if value.ndim == 4 else value
     if frame.ndim == 3:
         frame = np.moveaxis(frame, 0, -1) if frame.shape[0] < frame.shape[-1] else frame
+        if frame.shape[-1] == 4 and (frame[..., 3] == column.space.high.max()).all():  # type: ignore[attr-defined]
+            frame = frame[..., :3]  # opaque RGBA, and no stack of four
         frame = frame[..., -3:] if frame.shape[-1] % 3 == 0 else frame[..., -1]
     if frame.dtype != np.uint8:
         frame = _to_bytes(frame.astype(np.float64), column)

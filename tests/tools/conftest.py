@@ -1,9 +1,11 @@
+import io
 import json
 from typing import NamedTuple
 
 import pytest
 
 from replaystore.tools.cli import main
+from tests.tools import stores
 
 
 class Outcome(NamedTuple):
@@ -29,3 +31,19 @@ def cli(capsys, monkeypatch, tmp_path):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def answer(monkeypatch):
+    """Types a line for the next question: `answer("y")`."""
+    return lambda line: monkeypatch.setattr("sys.stdin", io.StringIO(line))
+
+
+@pytest.fixture
+def vectors(tmp_path):
+    return stores.vectors(tmp_path / "vectors")
+
+
+@pytest.fixture
+def robot(tmp_path):
+    return stores.robot(tmp_path / "robot")

@@ -1,0 +1,116 @@
+"""snapshot, delete, tag and resize."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from replaystore.store import Store
+from tests.tools import stores
+
+
+def listed(path):
+    with Store(path, readonly=True) as store:
+        return {episode.id: episode for episode in store.episodes()}
+
+
+@pytest.mark.parametrize("typed", ["", "\n", "n\n", "yep\n"])
+@pytest.mark.parametrize(
+    ("command", "plan"),
+    [
+        (["delete", "--where", "return < 5"], "deletes 2 episodes (0, 1) for good: 7 of the 33 transitions"),
+        (["tag", 2, "run=c"], "An old value is lost in 1"),
+        (["resize", "--capacity", 30], "the oldest 3 of its 33 transitions"),
+    ],
+)
+def test_nothing_is_lost_without_a_yes(cli, vectors, answer, typed, command, plan):
+    before = listed(vectors)
+    answer(typed)
+    outcome = cli(command[0], vectors, *command[1:])
+    assert outcome.code == 1 and plan in outcome.err and "--yes" in outcome.err
+    assert listed(vectors) == before
+
+
+def test_delete_by_filter_and_by_id(cli, vectors, answer):
+    answer("Y\n")
+    assert cli("delete", vectors, "--where", "return < 5", "--json").json == {"deleted": [0, 1], "transitions": 7}
+    assert cli("delete", vectors, 5, 3, 5, "--yes").out == "Deleted 2 episodes.\n"
+    assert cli("delete", vectors, "--where", "return > 1000").out == "No episode matches.\n"
+    assert list(listed(vectors)) == [2, 4]
+
+
+@pytest.mark.parametrize("choice", [[], ["--where", ""], ["--where", "1"], ["--all", 1], [1, 99]])
+def test_an_unclear_choice_deletes_nothing(cli, vectors, choice):
+    assert cli("delete", vectors, *choice, "--yes").code == 1
+    assert len(listed(vectors)) == 6
+
+
+def test_an_open_episode_is_spared(cli, vectors):
+    with Store(vectors) as store:
+        writer = store.writer()
+        writer.reset([6, 0])
+        writer.step(0, [6, 1], 0, False, False)
+        assert "still being written" in cli("delete", vectors, 6, "--yes").err
+        assert cli("delete", vectors, "--all", "--yes", "--json").json["deleted"] == [0, 1, 2, 3, 4, 5]
+        assert len(store) == 1
+
+
+def test_eviction_during_the_question_does_not_stop_a_delete(cli, tmp_path, monkeypatch):
+    with Store(stores.vectors(tmp_path / "store", capacity=33)) as store:
+
+        def think():
+            stores.append_counting(store, 0, 3)
+            return "y\n"
+
+        monkeypatch.setattr("sys.stdin", SimpleNamespace(readline=think, isatty=lambda: False))
+        assert cli("delete", store.path, "--where", "return < 5", "--json").json["deleted"] == [1]
+    assert list(listed(store.path)) == [2, 3, 4, 5, 6]
+
+
+def test_a_new_tag_needs_no_question_and_takes_its_type(cli, vectors):
+    typed = ["ok=True", "level=3", "tags.lr=1e-3", "name=007", 'text="3"', "pair=[1, 2]", "note = a=b"]
+    assert cli("tag", vectors, *typed, "--where", "id > 3", "--json").json == {"tagged": [4, 5]}
+    tags = {"ok": True, "level": 3, "lr": 0.001, "name": "007", "text": "3", "pair": [1, 2], "note": "a=b"}
+    assert listed(vectors)[4].tags == {"run": "b", **tags}
+    assert cli("tag", vectors, 4, "--remove", "run", "--yes").code == 0
+    assert [listed(vectors)[id].tags for id in (3, 4)] == [{"run": "b"}, tags]
+
+
+@pytest.mark.parametrize(
+    "words", [[1], ["ok=1"], ["--all", "return>=5"], ["--all", "id == 5"], [1, "a=1", "--remove", "a"]]
+)
+def test_an_unclear_tag_changes_nothing(cli, vectors, words):
+    before = listed(vectors)
+    assert cli("tag", vectors, *words, "--yes").code == 1
+    assert listed(vectors) == before
+
+
+def test_a_snapshot_outlives_deletion_until_it_is_dropped(cli, vectors, answer):
+    taken = {"name": "before", "transitions": 33, "episodes": 6}
+    assert cli("snapshot", vectors, "before", "--json").json == taken
+    cli("delete", vectors, "--all", "--yes")
+    assert "never change" in cli("snapshot", vectors, "before").err
+    assert cli("show", vectors, 1, "--snapshot", "before", "--json").json["total_reward"] == 4
+    assert cli("stats", vectors, "--snapshot", "before", "--json").json["transitions"] == 33
+    assert "Did you mean 'before'" in cli("info", vectors, "--snapshot", "befor").err
+    answer("")
+    assert cli("snapshot", vectors, "before", "--drop").code == 1
+    assert cli("snapshot", vectors, "--json").json == [taken]
+    assert cli("snapshot", vectors, "before", "--drop", "--yes").code == 0
+    assert cli("snapshot", vectors, "--json").json == []
+
+
+def test_resize_evicts_the_oldest(cli, vectors):
+    outcome = cli("resize", vectors, "--capacity", 10, "--max-bytes", "2GiB", "--yes", "--json").json
+    assert outcome == {"capacity": 10, "max_bytes": 2 << 30, "transitions": 10}
+    assert {id: episode.first_step for id, episode in listed(vectors).items()} == {4: 5, 5: 0}
+    assert cli("resize", vectors, "--capacity", "none", "--json").json == outcome | {"capacity": None}
+
+
+@pytest.mark.parametrize("typed", ["500000", "500k", "500 K", "5e5", "0.5M", "500,000", "500_000"])
+def test_amounts_as_people_type_them(cli, vectors, typed):
+    assert cli("resize", vectors, "--capacity", typed, "--json").json["capacity"] == 500_000
+
+
+@pytest.mark.parametrize("typed", ["0", "-5", "500.000", "1,5M", "5GB", "1e99", "many"])
+def test_a_doubtful_amount_is_refused(cli, vectors, typed):
+    assert "500k" in cli("resize", vectors, "--capacity", typed, "--yes").err

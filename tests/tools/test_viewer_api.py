@@ -1,0 +1,156 @@
+"""The viewer's answers and guards, without a browser."""
+
+import io
+import socket
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from replaystore.store import Store
+from replaystore.tools.viewer.listing import Listing
+from replaystore.tools.viewer.replays import Replays
+from tests.tools import stores
+
+pytest.importorskip("flask")
+pytest.importorskip("plotly")
+Image = pytest.importorskip("PIL.Image")
+
+create_app = pytest.importorskip("replaystore.tools.viewer.app").create_app
+
+
+def client_of(path, replays=None):
+    return create_app(Store(path, readonly=True), str(path), replays).test_client()
+
+
+def picture(response):
+    return np.asarray(Image.open(io.BytesIO(response.data)))
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        ("localhost:9000", 200),
+        ("127.0.0.1", 200),
+        ("[::1]:8470", 200),
+        ("other.example", 403),
+        ("localhost.other.example", 403),
+        ("127.0.0.1.other.example:8470", 403),
+    ],
+)
+def test_only_loopback_names_are_answered(vectors, host, status):
+    client = client_of(vectors)
+    for path in ("/", "/api/episodes", "/static/main.js"):
+        with client.get(path, headers={"Host": host}) as response:
+            assert response.status_code == status
+
+
+def test_nothing_is_written(robot):
+    stores.prioritize(robot, "td", {})
+    before, client = stores.fingerprint(robot), client_of(robot)
+    pages = ["status", "overview", "episodes", "stats", "priorities", "curves"]
+    for path in pages + [f"episodes/1{rest}" for rest in ("", "/traces", "/steps/10", "/frames/10")]:
+        assert client.get(f"/api/{path}").status_code == 200
+        assert client.post(f"/api/{path}").status_code == 405
+    assert stores.fingerprint(robot) == before
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "message"),
+    [
+        ("/api/episodes?where=<b>", 400, "at character 1"),
+        ("/api/episodes?sort=retrun", 400, "Did you mean return"),
+        (f"/api/episodes/{10**30}", 404, "no episode"),
+        ("/api/episodes/0/steps/4", 404, "holds steps 0 to 3"),
+        ("/api/episodes/0/frames/0", 404, "There are none"),
+        ("/api/priorities?name=x", 404, "no priority set"),
+    ],
+)
+def test_a_refusal_is_plain_text(vectors, path, status, message):
+    response = client_of(vectors).get(path)
+    assert (response.status_code, response.mimetype) == (status, "text/plain") and message in response.text
+
+
+def test_answers_stay_small_and_keep_the_outlier(tmp_path, monkeypatch):
+    monkeypatch.setattr("replaystore.tools.viewer.store_pages.MOST_POINTS", 20)
+    monkeypatch.setattr("replaystore.tools.traces.MOST_POINTS", 20)
+    with Store(tmp_path / "store", *stores.VECTOR_SPACES) as store:
+        for id in range(300):
+            stores.append_counting(store, -500 if id == 137 else id % 7, 1)
+        store.append_episode(np.zeros((1001, 2), np.float32), np.zeros(1000, int), np.arange(1000) == 613)
+    client = client_of(store.path)
+    points = client.get("/api/overview").json["timeline"]["points"]
+    assert len(points) < 40 and 137 in [point["id"] for point in points]
+    table = client.get("/api/episodes?sort=return&order=descending&page=99").json
+    assert (table["page"], [episode["id"] for episode in table["episodes"]]) == (7, [137])
+    (whole,) = client.get("/api/episodes/300/traces").json["traces"][0]["lines"]
+    assert len(whole["t"]) < 30 and whole["values"][whole["t"].index(613)] == 1
+    (zoomed,) = client.get("/api/episodes/300/traces?from=612&to=614").json["traces"][0]["lines"]
+    assert (zoomed["t"], zoomed["values"]) == ([612, 613, 614], [0, 1, 0])
+
+
+def test_the_priority_trace_agrees_with_the_set_past_eviction(tmp_path):
+    with Store(tmp_path / "store", *stores.VECTOR_SPACES, capacity=12) as store:
+        writers = [store.writer(), store.writer()]
+        for writer in writers:
+            writer.reset([0, 0])
+        for _ in range(10):
+            for writer in writers:
+                writer.step(0, [0, 0], 0, False, False)
+        stores.prioritize(store.path, "td", {(1, t): t for t in range(10)})
+        writers[1].step(0, [0, 0], 0, False, False)  # no sampler has seen this one
+        client = client_of(store.path)
+        (line,) = client.get("/api/episodes/1/traces").json["traces"][1]["lines"]
+        assert line["t"] == [4, 5, 6, 7, 8, 9] and line["values"] == pytest.approx(line["t"])
+        assert client.get("/api/episodes/1/steps/7").json[-1]["values"] == pytest.approx([7])
+
+
+def test_a_tags_link_finds_its_episodes(robot):
+    client = client_of(robot)
+    links = [value["where"] for tag in client.get("/api/overview").json["tags"] for value in tag["values"]]
+    assert [client.get("/api/episodes", query_string={"where": where}).json["matched"] for where in links] == [1, 1]
+
+
+def test_frames_are_exact(robot):
+    np.testing.assert_array_equal(picture(client_of(robot).get("/api/episodes/0/frames/7")), stores.camera(7))
+
+
+def test_replayed_frames_in_any_order(tmp_path, monkeypatch):
+    pytest.importorskip("pygame")
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    pictures = stores.cartpole(tmp_path / "store")
+    with Store(tmp_path / "store", readonly=True) as store:
+        client = client_of(store.path, Replays(store, "CartPole-v1", {}, check=True))
+        for step in (5, 7, 7, 0):
+            np.testing.assert_array_equal(picture(client.get(f"/api/episodes/0/frames/{step}")), pictures[step])
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(["step", "step", "end", "reset", "append", "tag", "delete"]), min_size=15, max_size=40))
+def test_the_kept_listing_is_always_the_stores_own(tmp_path_factory, moves):
+    with Store(tmp_path_factory.mktemp("listing") / "store", *stores.VECTOR_SPACES, capacity=9) as store:
+        listing, writer = Listing(Store(store.path, readonly=True)), store.writer()
+        writer.reset([0, 0])
+        for index, move in enumerate(moves):
+            closed = [episode.id for episode in store.episodes() if episode.ending != "open"]
+            if move in ("step", "end"):
+                writer.step(0, [0, 0], 1, False, False)
+            if move == "end":
+                listing.episodes()
+                writer.end("truncated")
+            if move in ("end", "reset"):
+                writer.reset([0, 0])
+            if move == "append":
+                stores.append_counting(store, index, 3)
+            if move == "tag":
+                store.tag(closed[-1:], {"index": index})
+            if move == "delete":
+                store.delete(closed[-2:-1])
+            assert listing.episodes() == store.episodes()
+
+
+def test_a_port_in_use_is_refused(cli, vectors):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in cli("view", vectors, "--port", taken.getsockname()[1]).err
