@@ -59,7 +59,12 @@ def evaluate(
             if progress:
                 progress(episode + 1)
     returns = [total for total, _ in outcomes]
-    return {**summarise(outcomes), "episode_reward_std": float(np.std(returns)), "episodes": episodes, "returns": returns}
+    return {
+        **summarise(outcomes),
+        "episode_reward_std": float(np.std(returns)),
+        "episodes": episodes,
+        "returns": returns,
+    }
 
 
 def collect(

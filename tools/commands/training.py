@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from replaystore.store.errors import InvalidError
+from replaystore.tools.tags import parse_tags
 from replaystore.tools.terminal import console, count, number, print_json, print_table, progress, text
 
 if TYPE_CHECKING:
@@ -106,9 +107,7 @@ def _returns(result: dict[str, Any]) -> str:
 
 
 def _print_trials(result: "Result") -> None:
-    rows = [
-        [*trial.varied.values(), trial.status, trial.steps, trial.score, trial.run_dir] for trial in result.trials
-    ]
+    rows = [[*trial.varied.values(), trial.status, trial.steps, trial.score, trial.run_dir] for trial in result.trials]
     print_table([*result.varied, "status", "steps", "return", "run_dir"], rows)
     if result.score is not None:
         console.print(f"Best: {text(result.run_dir)}")

@@ -18,10 +18,11 @@ class Optimizer:
         self._parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self._lr, self._grad_clip = lr, config.grad_clip
         kind, arguments = resolve(config.optimizer)
-        try:
-            self.inner = kind(self._parameters, **arguments)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise InvalidError(f"optimizer: {kind.__name__} refuses these options or networks: {error}") from None
+        eps = arguments.get("eps", 1e-8)
+        if kind is torch.optim.Adam and {**arguments, "eps": eps} == {"fused": True, "eps": eps} and _is_positive(eps):
+            self._rule: _PlainAdam | _TorchRule = _PlainAdam(self._parameters, eps)
+        else:
+            self._rule = _TorchRule(kind, self._parameters, arguments)
 
     def minimize(self, loss: Tensor, steps: int) -> None:
         """One step. Gradients are computed for this optimizer's parameters only, whatever else the loss touches."""
@@ -33,15 +34,67 @@ class Optimizer:
             norm = float(torch.stack(torch._foreach_norm(gradients)).norm())
             if norm > self._grad_clip:
                 torch._foreach_mul_(gradients, self._grad_clip / norm)
-        self.inner.param_groups[0]["lr"] = value_at(self._lr, steps)
-        self.inner.step(loss.detach)  # type: ignore[arg-type]  # LBFGS insists on a closure
+        self._rule.step(loss, value_at(self._lr, steps))
 
     def state(self) -> dict[int, Any]:
-        return self.inner.state_dict()["state"]
+        return self._rule.state()
 
     def load_state(self, state: dict[int, Any]) -> None:
         """The moments come from the checkpoint, and the options from today's configuration."""
-        self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+        self._rule.load_state({place: entry for place, entry in state.items() if place < len(self._parameters)})
+
+
+class _TorchRule:
+    def __init__(self, kind: type[Any], parameters: list[nn.Parameter], arguments: dict[str, Any]) -> None:
+        try:
+            self._inner = kind(parameters, **arguments)
+        except (ValueError, TypeError, RuntimeError, IndexError) as error:
+            raise InvalidError(f"optimizer: {kind.__name__} refuses these options or networks: {error}") from None
+
+    def step(self, loss: Tensor, lr: float) -> None:
+        self._inner.param_groups[0]["lr"] = lr
+        self._inner.step(loss.detach)  # LBFGS insists on a closure
+
+    def state(self) -> dict[int, Any]:
+        return self._inner.state_dict()["state"]
+
+    def load_state(self, state: dict[int, Any]) -> None:
+        self._inner.load_state_dict({**self._inner.state_dict(), "state": state})
+
+
+class _PlainAdam:
+    """The kernel and the state of `torch.optim.Adam(fused=True)`, without the class.
+
+    The class takes seconds to import the compiler, and its bookkeeping is a sixth of a small network's update.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], eps: float) -> None:
+        self._parameters, self._eps = parameters, eps
+        self._state = [
+            {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(()).float()}
+            for p in parameters
+        ]
+
+    @torch.no_grad()
+    def step(self, loss: Tensor, lr: float) -> None:
+        pairs = zip(self._parameters, self._state, strict=True)
+        rows = [(p, p.grad, *state.values()) for p, state in pairs if p.grad is not None]
+        weights, gradients, means, squares, counts = zip(*rows, strict=True)
+        torch._foreach_add_(counts, 1)
+        options: dict[str, Any] = dict(beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False)
+        torch._fused_adam_(weights, gradients, means, squares, (), counts, lr=lr, eps=self._eps, **options)
+
+    def state(self) -> dict[int, Any]:
+        return dict(enumerate(self._state))
+
+    def load_state(self, state: dict[int, Any]) -> None:
+        for place, entry in state.items():
+            for name, tensor in self._state[place].items():
+                tensor.copy_(entry[name])
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, float) and value > 0
 
 
 def resolve(options: OptimizerConfig) -> tuple[type[Any], dict[str, Any]]:

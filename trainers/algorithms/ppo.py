@@ -177,7 +177,9 @@ def _take(tree: Any, rows: Tensor) -> Any:
 def discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
     """sums[i] = terms[i] + decay[i] * sums[i + 1]"""
     total = 0.0
-    sums = [total := term + factor * total for term, factor in zip(terms.tolist()[::-1], decay.tolist()[::-1], strict=True)]
+    sums = [
+        total := term + factor * total for term, factor in zip(terms.tolist()[::-1], decay.tolist()[::-1], strict=True)
+    ]
     return terms.new_tensor(sums[::-1])
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from replaystore.trainers.collection.environments import EnvMaker, as_reward
 from replaystore.trainers.collection.workers import start_workers
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import Policy, acting
+
+log = logging.getLogger(__name__)
+
+LONGEST_EPISODE = 108_000
+"""Where the environment has no time limit: the best actions may walk in a circle for ever."""
 
 Outcome = tuple[float, int]
 """An episode's return and length."""
@@ -37,6 +43,8 @@ class Player:
         self, make_env: EnvMaker, space: Space, frame_stack: int | None, policy: Policy, should_stop: Callable[[], bool]
     ) -> None:
         self._env, self._agent, self._should_stop = make_env(), Agent(policy, space, frame_stack), should_stop
+        has_limit = make_env.horizon or (self._env.spec and self._env.spec.max_episode_steps)
+        self._longest = None if has_limit else LONGEST_EPISODE
 
     def __call__(self, seeds: Sequence[int]) -> list[Outcome]:
         with acting(self._agent.policy):
@@ -45,10 +53,13 @@ class Player:
     def _play(self, seed: int) -> Outcome:
         obs, total = self._env.reset(seed=seed)[0], 0.0
         self._agent.reset()
-        for length in itertools.count(1):  # noqa: B007
+        for length in itertools.count(1):
             obs, reward, terminated, truncated, _ = self._env.step(self._agent.act(obs))
             total += as_reward(reward)
             if terminated or truncated or self._should_stop():
+                break
+            if length == self._longest:
+                log.warning(f"An evaluation episode was cut at {length:,} steps. Set horizon to choose the limit.")
                 break
         return total, length
 

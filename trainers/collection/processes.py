@@ -82,7 +82,11 @@ class _Child:
                 [sys.executable, "-P", "-m", f"{__package__}.child", *map(str, (*descriptors, os.getpid()))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={
+                    **os.environ,
+                    "OMP_NUM_THREADS": "1",
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                },
             )
         self._connection, self._is_new = Connection(ours.detach()), True
         log.info(f"Started {self._name} as process {self._process.pid}.")

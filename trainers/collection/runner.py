@@ -6,7 +6,6 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from replaystore.store import Store
 from replaystore.store.errors import ReplayStoreError

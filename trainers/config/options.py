@@ -39,7 +39,7 @@ class Config(Options):
     """`dqn`, `sac`, `ppo`, `iql` or `bc`."""
     env: Annotated[str | None, FIXED] = None
     """A Gymnasium id; `module:Id` imports the module first. A run that learns from files needs it only to evaluate."""
-    env_config: Annotated[dict[str, Any], FIXED] = {}
+    env_config: Annotated[dict[str, Any], FIXED] = Field(default={})
     """Keyword arguments for the environment."""
     seed: Annotated[Count, FIXED] = 0
     """Seeds the weights, the draws, exploration and every episode."""
@@ -47,12 +47,12 @@ class Config(Options):
     """The run's folder. The default is `runs/` and the configuration file's name."""
     steps: Size | None = None
     """Environment steps to commit, over all restarts. A run that collects nothing counts updates instead."""
-    stop: dict[str, Real] = {}
+    stop: dict[str, Real] = Field(default={})
     """Stop when any of these metrics has reached its value, as in `{evaluation/episode_reward_mean: 475}`."""
-    input: dict[PathText, Schedule] = {OWN_STEPS: 1.0}
+    input: dict[PathText, Schedule] = Field(default={OWN_STEPS: 1.0})
     """Where batches come from, and each source's share: `sampler` is the run's store; anything else is an offline
     file, a store or a run folder. A lone source needs no share."""
-    input_config: dict[str, Any] = {}
+    input_config: dict[str, Any] = Field(default={})
     """Options of `replaystore import` for those files, such as `max_episode_steps`."""
     actions_in_input_normalized: bool = False
     """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default."""

@@ -30,7 +30,7 @@ class ModelConfig(Options):
     conv_filters: Annotated[list[tuple[Width, Width | tuple[Width, Width], Width]] | None, FIXED] = None
     """For images: `[channels, kernel, stride]` of each layer. `null` gives the Nature DQN stack to images of 36 pixels
     a side or more, and two small layers to others."""
-    fcnet_hiddens: Annotated[Widths, FIXED] = [256, 256]
+    fcnet_hiddens: Annotated[Widths, FIXED] = Field(default=[256, 256])
     """Widths of the fully connected layers."""
     fcnet_activation: Annotated[Literal["relu", "tanh", "elu", "silu", "swish", "linear"], ANY_CASE, FIXED] = "relu"
     """Their activation."""
@@ -40,7 +40,7 @@ class ModelConfig(Options):
     """Its width."""
     max_seq_len: Size = 20
     """Steps in a chunk of backpropagation through time."""
-    head_fcnet_hiddens: Annotated[Widths, FIXED] = []
+    head_fcnet_hiddens: Annotated[Widths, FIXED] = Field(default=[])
     """Widths of further layers, after the LSTM."""
     vf_share_layers: Annotated[bool, FIXED] = False
     """PPO's value head sits on the policy's layers, not on layers of its own."""
@@ -78,7 +78,8 @@ class StoreConfig(Options):
 
 
 class ReplayConfig(StoreConfig):
-    """The store that the run's steps go to, and how batches are drawn from it and from every other `input`."""
+    """The store that the run's steps go to, and how batches are drawn from it and from every other `input`.
+    PPO takes only `path` and `capacity`."""
 
     type: Literal[
         "ReplayBuffer",
@@ -92,7 +93,7 @@ class ReplayConfig(StoreConfig):
     ] = "EpisodeReplayBuffer"
     """Every store holds episodes, so this only says whether to prioritize."""
     prioritized_replay: bool | None = None
-    """Draw in proportion to TD error. Wins over `type`."""
+    """Draw in proportion to TD error. Wins over `type`. A run cannot switch this once it has begun."""
     prioritized_replay_alpha: Annotated[NonNegative, FIXED] = 0.6
     """The exponent of priorities; 0 is uniform."""
     prioritized_replay_beta: Schedule = 0.4

@@ -17,6 +17,14 @@ def claim_gpu(device: torch.device, share: float) -> torch.device:
     return device
 
 
+def keep_freed_memory() -> None:
+    """glibc hands freed memory back to the kernel, and every update then faults it in again: a fifth of SAC's time.
+
+    It keeps up to twice the largest block that it has seen freed, so show it one. The block is never touched.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8)
+
+
 def place(config: Config) -> tuple[torch.device, float]:
     """The learner's device, and each runner process's share of a GPU. Says what cannot be honoured."""
     share, runner_share = max(config.num_gpus, config.num_gpus_per_learner), config.num_gpus_per_env_runner

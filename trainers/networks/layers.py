@@ -65,6 +65,8 @@ class EnsembleLinear(nn.Module):
 
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
         weight, bias = (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
+        if weight.shape[2] == 1:  # on a CPU, batched products with one column are several times slower than this
+            return (x * weight.mT).sum(2, keepdim=True) + bias
         return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
 
 

@@ -25,7 +25,7 @@ from replaystore.trainers.collection.evaluation import Evaluator
 from replaystore.trainers.collection.runner import RunnerJob
 from replaystore.trainers.collection.workers import start_workers
 from replaystore.trainers.config.options import OWN_STEPS, Config, OffPolicyConfig, PPOConfig
-from replaystore.trainers.networks.devices import place
+from replaystore.trainers.networks.devices import keep_freed_memory, place
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
 from replaystore.trainers.run.checkpoints import Checkpoints
 from replaystore.trainers.run.context import Run
@@ -91,6 +91,7 @@ def train_one(config: Config, code: UserCode) -> Result:
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.num_cpus_for_main_process)
+        keep_freed_memory()
         loop = _Assembly(config, code, record, make_env, signals, stack).loop(env_spaces, is_new=checkpoint is None)
         loop.resume(checkpoint)
         del checkpoint
@@ -145,7 +146,9 @@ class _Assembly:
             stack.callback(evaluator.close)
 
         shared = config.replay_buffer_config.path
-        where, uuid = (None, None) if store is None else (str(Path(shared).resolve()) if shared else "store", store.uuid)
+        where, uuid = (
+            (None, None) if store is None else (str(Path(shared).resolve()) if shared else "store", store.uuid)
+        )
         spaces = blueprint.observation_space, blueprint.action_space
         Record(run_id, config, *spaces, where, uuid and str(uuid), code.factories).save(Path(config.run_dir))
         log.info(f"Training {config.algorithm} on {device}, as run {run_id}.")

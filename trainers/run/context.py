@@ -55,7 +55,12 @@ class Run:
         self._metrics.add("custom", {name: as_float(value) for name, value in values.items()})
 
     def keep(self, name: str, thing: Kept) -> Kept:
-        """Put a module, optimizer or sampler in every checkpoint, and restore it now if the run was resumed."""
+        """Put a module, optimizer or sampler in every checkpoint, and restore it now if the run was resumed.
+
+        Keeping the same thing again does nothing, so a callback may say this on every call.
+        """
+        if self._kept.get(name) is thing:
+            return thing
         if name in self._saved:
             thing.load_state_dict(self._saved.pop(name))
         buffer = io.BytesIO()
@@ -63,7 +68,9 @@ class Run:
             torch.save(thing.state_dict(), buffer)
             torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
         except Exception:
-            raise InvalidError(f"keep({name!r}): state_dict() must hold only tensors and plain Python values.") from None
+            raise InvalidError(
+                f"keep({name!r}): state_dict() must hold only tensors and plain Python values."
+            ) from None
         self._kept[name] = thing
         return thing
 

@@ -181,7 +181,9 @@ class Loop:
         new = self.run.steps - self.metrics.reported_steps
         if self.run.steps >= self._limit:
             return new > 0
-        return new >= self._config.min_sample_timesteps_per_iteration and not (self.collector and self.collector.in_round)
+        return new >= self._config.min_sample_timesteps_per_iteration and not (
+            self.collector and self.collector.in_round
+        )
 
     def _end_iteration(self) -> None:
         run, config = self.run, self._config
