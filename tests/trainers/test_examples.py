@@ -1,0 +1,86 @@
+"""Every training example, cut short. benchmarks/training.py runs them to their end."""
+
+import re
+import runpy
+
+import pytest
+import torch
+
+from replaystore.store import Store
+from replaystore.trainers import evaluate, train
+from tests.trainers.runs import EXAMPLES, episodes_of, lines_of, steps_in
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+EARLY = ["num_steps_sampled_before_learning_starts=20", "steps=24"]
+SHORTENED = {
+    "atari_dqn": [*EARLY, "horizon=10", "train_batch_size=2"],
+    "cartpole_dqn": ["num_steps_sampled_before_learning_starts=250", "steps=260"],
+    "cartpole_dqn_adamw": EARLY,
+    "cartpole_ppo": ["steps=256"],
+    "cartpole_recurrent_ppo": ["steps=256"],
+    "lunarlander_sac": [*EARLY, "num_env_runners=0", "evaluation_num_workers=0"],
+    "pendulum_iql": ["steps=5"],
+    "pendulum_rlpd": [*EARLY, "steps=21"],
+    "pendulum_sac": EARLY,
+    "ppo_fragments": ["steps=3200", "num_env_runners=0", "num_epochs=1"],
+}
+NEEDS = {"atari_dqn": "ale_py", "lunarlander_sac": "Box2D"}
+
+
+@pytest.mark.parametrize("name", SHORTENED)
+def test_a_configuration_trains(name):
+    pytest.importorskip(NEEDS.get(name, "gymnasium"))
+    if name in ("pendulum_iql", "pendulum_rlpd"):
+        train(EXAMPLES / "pendulum_sac.yaml", ["steps=30", "evaluation_interval=null"])
+    result = train(EXAMPLES / f"{name}.yaml", [*SHORTENED[name], "evaluation_duration=1"])
+    assert result.status == "finished"
+    assert result.metrics["updates"] > 0
+    if name == "atari_dqn":
+        assert episodes_of("runs/atari_dqn/store")[0].observations.shape == (11, 84, 84)
+
+
+def test_the_adamw_example_uses_adamw(monkeypatch):
+    groups = []
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self, closure: groups.append(self.param_groups[0]))
+    train(EXAMPLES / "cartpole_dqn_adamw.yaml", EARLY)
+    assert [(group["lr"], group["eps"]) for group in groups] == [(1e-4, 1e-7)] * 5
+
+
+def test_the_velocities_are_hidden():
+    train(EXAMPLES / "cartpole_recurrent_ppo.yaml", ["steps=20", "evaluation_interval=null"])
+    observations = episodes_of("runs/cartpole_recurrent_ppo/store")[0].observations
+    assert observations.all(0).tolist() == observations.any(0).tolist() == [True, False, True, False]
+
+
+@pytest.mark.slow
+def test_lunarlander_with_its_five_runners_and_its_evaluation_worker():
+    pytest.importorskip("Box2D")
+    result = train(EXAMPLES / "lunarlander_sac.yaml", ["steps=18100", "evaluation_duration=1"])
+    assert result.metrics["updates"] == 21
+    with Store("runs/lunarlander_sac/store") as store:
+        assert {episode.tags["runner"] for episode in store.episodes()} == set(range(5))
+        assert len(store.priority_sets()) == 1
+
+
+@pytest.mark.slow
+def test_cartpole_is_solved():
+    result = train(EXAMPLES / "cartpole_dqn.yaml")
+    assert evaluate(result.run_dir, 20)["episode_reward_mean"] >= 450
+
+
+def test_the_episode_loss_example_learns_from_its_demonstrations():
+    main = runpy.run_path(str(EXAMPLES / "episode_loss.py"))["main"]
+    main(["steps=500", "min_sample_timesteps_per_iteration=50", "evaluation_interval=null"])
+    imitation = [line["custom"]["imitation"] for line in lines_of("runs/episode_loss")[4:]]
+    assert imitation[-1] < 0.9 * imitation[0]
+    assert steps_in("runs/episode_loss/store") == 500
+
+
+def test_the_dynamics_model_sees_the_whole_buffer_as_it_grows(capsys):
+    main = runpy.run_path(str(EXAMPLES / "dynamics_model.py"))["main"]
+    for steps in (500, 1000):
+        main([f"steps={steps}", "rollout_fragment_length=50"])
+    (first, error), (second, later_error) = re.findall(r"all (\S+) transitions.* (\S+)", capsys.readouterr().out)
+    assert (first, second) == ("500", "1,000")
+    assert float(later_error) < float(error)

@@ -1,0 +1,75 @@
+"""Metrics, evaluation, stop conditions and grid searches."""
+
+from pathlib import Path
+
+import pytest
+
+from replaystore.trainers import evaluate, train
+from tests.trainers.envs import Clock, env_id
+from tests.trainers.runs import lines_of, same_weights, small, steps_in
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+CLOCK = env_id(Clock)
+
+
+def test_each_iteration_has_a_line_and_evaluations_come_at_their_interval_and_at_the_end():
+    task = {"length": 7, "reward": 2.0}
+    train(small("dqn", CLOCK, env_config=task, steps=95, min_sample_timesteps_per_iteration=20, evaluation_interval=2))
+    lines = lines_of()
+    assert [(line["steps"], line["episodes_total"]) for line in lines] == [
+        (20, 2),
+        (40, 5),
+        (60, 8),
+        (80, 11),
+        (95, 13),
+    ]
+    assert {(line["episode_reward_mean"], line["episode_len_mean"]) for line in lines} == {(14, 7)}
+    assert [line.get("evaluation", {}).get("episode_reward_mean") for line in lines] == [None, 14, None, 14, 14]
+    assert steps_in() == 95
+    assert "Iteration 5: 95 steps" in Path("run/train.log").read_text()
+
+
+def test_evaluating_does_not_change_what_is_learned():
+    config = small("dqn", "CartPole-v1", noisy=True, min_sample_timesteps_per_iteration=30)
+    train(config | {"run_dir": "unwatched"})
+    train(config | {"evaluation_interval": 1, "evaluation_duration": 2})
+    assert same_weights("run", "unwatched")
+
+
+def test_a_stop_condition_ends_a_run_without_a_step_limit_until_it_is_raised():
+    config = small("dqn", CLOCK, steps=None, min_sample_timesteps_per_iteration=25, stop={"episode_reward_mean": 60})
+    assert [(result.status, result.steps) for result in (train(config), train(config))] == [
+        ("finished", 75),
+        ("already finished", 75),
+    ]
+    assert train(config | {"stop": {"episodes_total": 2}}).steps == 125
+
+
+def test_tensorboard_reads_the_same_numbers():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(small("dqn", CLOCK, tensorboard=True, min_sample_timesteps_per_iteration=50))
+    scalars = events.EventAccumulator("run/tensorboard").Reload().Scalars("learner/loss")
+    expected = {line["steps"]: line["learner"]["loss"] for line in lines_of()}
+    assert {scalar.step: scalar.value for scalar in scalars} == pytest.approx(expected)
+
+
+def test_a_grid_search_resumes_trial_by_trial_and_gives_the_best():
+    config = small("dqn", CLOCK, steps=60, env_config={"reward": {"grid_search": [1.0, 3.0, 2.0]}})
+
+    def stop_the_second(run):
+        if run.config.env_config["reward"] == 3:
+            run.stop()
+
+    assert [trial.status for trial in train(config, callbacks=stop_the_second).trials] == ["finished", "stopped"]
+    result = train(config)
+    assert [trial.status for trial in result.trials] == ["already finished", "finished", "finished"]
+    assert [trial.score for trial in result.trials] == [60, 180, 120]
+    assert (result.varied, result.run_dir) == ({"env_config.reward": 3}, Path("run/env_config.reward=3.0"))
+
+
+def test_an_evaluation_episode_that_would_never_end_is_cut(monkeypatch, caplog):
+    monkeypatch.setattr("replaystore.trainers.collection.evaluation.LONGEST_EPISODE", 50)
+    train(small("dqn", CLOCK, steps=1, env_config={"length": -1}))
+    assert evaluate("run", 1)["episode_len_mean"] == 50
+    assert "Set horizon" in caplog.text
