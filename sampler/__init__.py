@@ -1,0 +1,28 @@
+"""What to draw (a selection), how to shape it (a window), and how to mix and feed it to a learner."""
+
+from replaystore.sampler.batch import Batch
+from replaystore.sampler.feeding import as_dataset, prefetch
+from replaystore.sampler.hindsight import Hindsight
+from replaystore.sampler.limiter import RateLimiter
+from replaystore.sampler.mix import Mix
+from replaystore.sampler.sampler import Sampler
+from replaystore.sampler.selections import ByEpisode, Epochs, Prioritized, Recent, Uniform
+from replaystore.sampler.windows import Episodes, Sequences, Transitions
+
+__all__ = [
+    "Batch",
+    "ByEpisode",
+    "Episodes",
+    "Epochs",
+    "Hindsight",
+    "Mix",
+    "Prioritized",
+    "RateLimiter",
+    "Recent",
+    "Sampler",
+    "Sequences",
+    "Transitions",
+    "Uniform",
+    "as_dataset",
+    "prefetch",
+]

@@ -1,7 +1,7 @@
 """Kernels that follow an episode from row to row. Each link is checked against the state before it is used."""
 
 from replaystore.store import layout as at
-from replaystore.store.memory import Words, episode_record, index_row, kernel, small
+from replaystore.store.memory import Words, episode_record, index_row, inner, kernel, small
 
 
 @small
@@ -48,6 +48,17 @@ def transition_id(table: Words, row: int) -> int:
     """The id of the transition that leads to this row."""
     fields = index_row(table, row)
     return fields[at.INFO] >> at.EPOCH_SHIFT << at.ROW_BITS | fields[at.PREV]
+
+
+@inner
+def first_row(table: Words, state: Words, episode: int) -> int:
+    """The oldest held row of an episode, or NO_ROW."""
+    if state[at.EPISODE_TAIL] <= episode < state[at.EPISODE_HEAD]:
+        record = episode_record(table, episode)
+        for row in range(max(record[at.FIRST_ROW], state[at.TAIL]), min(record[at.LAST_ROW] + 1, state[at.HEAD])):
+            if index_row(table, row)[at.EPISODE] == episode:
+                return row
+    return at.NO_ROW
 
 
 @kernel

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from replaystore.store.layout import (
     CHUNKS_AT,
@@ -28,7 +28,9 @@ from replaystore.store.layout import (
 
 Words = np.ndarray
 _BYTES = ir.IntType(8).as_pointer()
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}  # kernels allocate nothing, so count no references
+# Kernels allocate nothing, so they count no references.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+intrinsic: Callable[[Callable[..., Any]], Any] = numba.extending.intrinsic  # callers don't pass `context`
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -49,7 +51,7 @@ def small(function: Callable[..., Any]) -> Any:
     return inner(function, forceinline=True)
 
 
-# Numba lets a function return an array only with reference counting on. These arrays have no owner, so it costs nothing.
+# Numba lets a function return an array only with reference counting on. These have no owner, so it costs nothing.
 view = register_jitable(no_cfunc_wrapper=True, forceinline=True, error_model="numpy", _nrt=True)
 
 
@@ -70,6 +72,16 @@ def words(context: Any, address: Any, count: Any) -> Any:
 @intrinsic
 def reals(context: Any, address: Any, count: Any) -> Any:
     return types.float64[::1](types.int64, types.int64), _as_array
+
+
+@intrinsic
+def singles(context: Any, address: Any, count: Any) -> Any:
+    return types.float32[::1](types.int64, types.int64), _as_array
+
+
+@intrinsic
+def checks(context: Any, address: Any, count: Any) -> Any:
+    return types.uint32[::1](types.int64, types.int64), _as_array
 
 
 @intrinsic

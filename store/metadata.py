@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -120,6 +121,10 @@ def read_array(folder: Path) -> Array:
 
 def derived_arrays(root: Path) -> list[Array]:
     return [read_array(folder) for folder in sorted(root.iterdir()) if folder.name.startswith(DERIVED_PREFIXES)]
+
+
+def derived_names(root: Path) -> list[str]:
+    return sorted(unquote(path.name.removeprefix(DERIVED_PREFIXES[0])) for path in root.glob(f"{DERIVED_PREFIXES[0]}*"))
 
 
 def describe_state(root: Path, schema: Schema, arrays: Iterable[Array], state: State) -> None:

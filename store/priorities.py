@@ -25,6 +25,8 @@ from replaystore.store.view import View
 
 FAN_OUT = 16
 MIN_LEAVES = 1024
+NO_MASS = 1e-300  # stands for a priority of 0, and is never drawn
+MOST_MASS = 1e280  # so that sums stay finite
 
 # The header. Rows [TAIL, CURSOR) have been taken in. The last two are float64.
 LEAVES, TAIL, CURSOR, EPOCH, CLOSED_WITH, ALPHA, LARGEST = range(7)

@@ -21,7 +21,7 @@ from replaystore.store.errors import DiskError, InvalidError, ReadOnlyError, Rep
 from replaystore.store.files import FULL, disk_errors, folder_bytes
 from replaystore.store.layout import ROW_MASK, State
 from replaystore.store.log import Log
-from replaystore.store.metadata import CONTROL, derived_arrays, read_schema
+from replaystore.store.metadata import CONTROL, derived_arrays, derived_names, read_schema
 from replaystore.store.values import encode_labels, plain_tags, whole_number
 from replaystore.store.view import View
 
@@ -258,6 +258,15 @@ class Store:
 
     def delete_priorities(self, name: str) -> None:
         priorities.delete(self._writable().control, name)
+
+    def derived_columns(self) -> list[str]:
+        return derived_names(self.path)
+
+    def drop_derived(self, name: str) -> None:
+        """Delete a derived column, so that a changed function can compute it anew."""
+        from replaystore.store.derived import drop
+
+        drop(self._writable(), name)
 
     def live_writers(self) -> list[int]:
         """The ids of the processes that have written, and still have the store open."""

@@ -1,0 +1,107 @@
+"""A batch: a dict of arrays, nested as the spaces are."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from replaystore.store.errors import InvalidError
+from replaystore.store.values import whole_number
+
+if TYPE_CHECKING:
+    import torch
+
+PER_WINDOW = ("id", "weight", "source")
+_NEEDED_LATER = ("id", "mask", "source")
+
+
+def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Apply a function to the arrays that stand at each place of like nested values."""
+    if isinstance(first, dict):
+        return {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in first.items()}
+    if isinstance(first, tuple):
+        return tuple(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):  # a tensor, which may have a gradient, be on a GPU, or be bfloat16
+        value = (value.detach().double() if value.is_floating_point() else value).cpu()
+    return np.asarray(value)
+
+
+def _padded(array: np.ndarray, steps: int) -> np.ndarray:
+    if array.shape[1] >= steps:
+        return array
+    return np.pad(array, [(0, 0), (0, steps - array.shape[1]), *[(0, 0)] * (array.ndim - 2)])
+
+
+class Batch(dict[str, Any]):
+    """The caller owns the arrays. `position` is the store's `num_added` when they were read, for a later `since`."""
+
+    position: int | None = None
+    _burn_in = 0
+    _unlisted: Mapping[str, Any] = {}  # what `keys` left out, but splitting and updating priorities need
+
+    def _narrow(self, keys: Sequence[str]) -> None:
+        left_out = {key: self.pop(key) for key in list(self) if key not in keys}
+        self._unlisted = {key: left_out[key] for key in _NEEDED_LATER if key in left_out}
+
+    def _changed(self, change: Callable[[str, Any], Any]) -> "Batch":
+        batch = Batch({key: change(key, value) for key, value in self.items()})
+        batch.position, batch._burn_in = self.position, self._burn_in
+        batch._unlisted = {key: change(key, value) for key, value in self._unlisted.items()}
+        return batch
+
+    def to_torch(self, device: "str | torch.device" = "cpu") -> "Batch":
+        """The same keys as tensors. On the CPU they share the arrays' memory."""
+        import torch
+
+        device = torch.device(device)
+        return self._changed(lambda _, value: map_arrays(lambda array: torch.as_tensor(array, device=device), value))
+
+    def split(self, length: int) -> "Batch":
+        """Cut each sequence into chunks of `length` steps, for truncated backpropagation.
+
+        Chunks of padding alone are left out. With burn-in, each chunk is preceded by as many steps as its sequence was.
+        """
+        length, mask = whole_number(length, "length"), find(self, "mask")
+        if not isinstance(mask, np.ndarray):
+            raise InvalidError("split() is for batches of Sequences or Episodes, before to_torch()")
+        length = min(length, mask.shape[1] - self._burn_in)
+        windows, chunks = np.nonzero(mask[:, self._burn_in :: length])
+        steps = chunks[:, None] * length + np.arange(self._burn_in + length)
+
+        def cut(array: np.ndarray) -> np.ndarray:
+            return _padded(array, int(steps.max(initial=0)) + 1)[windows[:, None], steps]
+
+        return self._changed(lambda key, value: value[windows] if key in PER_WINDOW else map_arrays(cut, value))
+
+    def minibatches(self, size: int, seed: int | np.random.Generator | None = None) -> Iterator["Batch"]:
+        """Every row once, shuffled, `size` at a time. After `split`, the rows are chunks."""
+        size, order = whole_number(size, "size"), np.random.default_rng(seed).permutation(len(find(self, "id")))
+        return (self._rows(order[start : start + size]) for start in range(0, len(order), size))
+
+    def _rows(self, rows: np.ndarray) -> "Batch":
+        return self._changed(lambda _, value: map_arrays(lambda array: array[rows], value))
+
+
+def find(batch: Mapping[str, Any], key: str) -> Any:
+    return batch[key] if key in batch else getattr(batch, "_unlisted", {}).get(key)
+
+
+def join(batches: Sequence[Batch], keys: Sequence[str]) -> Batch:
+    """One after the other. Whole episodes are padded to the longest."""
+    masks = [find(batch, "mask") for batch in batches]
+    steps = 0 if masks[0] is None else max(mask.shape[1] for mask in masks)
+
+    def joined(key: str) -> Any:
+        def concatenate(*arrays: np.ndarray) -> np.ndarray:
+            return np.concatenate([_padded(a, steps) for a in arrays] if steps and key not in PER_WINDOW else arrays)
+
+        return map_arrays(concatenate, *(find(batch, key) for batch in batches))
+
+    batch = Batch({key: joined(key) for key in keys})
+    batch._burn_in = batches[0]._burn_in
+    batch._unlisted = {key: joined(key) for key in ("id", "mask")[: 1 + bool(steps)] if key not in keys}
+    return batch

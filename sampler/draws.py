@@ -1,0 +1,98 @@
+"""Drawing with replacement: every window alike, or by priority."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from replaystore.sampler.chance import Generator, below, fill_between
+from replaystore.sampler.eligibility import FLOOR, STRIDE, is_eligible
+from replaystore.sampler.masses import Masses
+from replaystore.sampler.population import Population, every_anchor
+from replaystore.store import layout as at
+from replaystore.store.memory import Words, address, kernel, prefetch
+from replaystore.store.view import View
+
+if TYPE_CHECKING:
+    from replaystore.sampler.selections import Prioritized
+
+Drawn = tuple[np.ndarray, np.ndarray | None]  # anchors, and their weights unless all are 1
+
+
+class Draws(Protocol):
+    """A selection at work on one population."""
+
+    def draw(self, view: View, rng: Generator, count: int) -> Drawn | None:
+        """None if there is nothing to draw."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def load(self, state: dict[str, Any]) -> None: ...
+
+
+@kernel
+def _guess(table: Words, state: Words, rule: Words, verdicts: Words, rng: Generator, out: Words) -> bool:
+    """Try rows at random until `out` is full of anchors. False if they are too rare for that."""
+    start, filled = max(state[at.TAIL], rule[FLOOR]), 0
+    span = state[at.HEAD] - start
+    tries = 64 * len(out) + span if span > 0 else 0  # by then, listing them all would have cost no more
+    while filled < len(out) and tries > 0:
+        first = filled
+        for k in range(first, len(out)):
+            out[k] = start + below(rng, span)
+            prefetch(address(table, at.INDEX, out[k]))
+            prefetch(address(table, at.INDEX, out[k]) + 8 * at.INFO)
+        for k in range(first, len(out)):
+            out[filled] = out[k]
+            filled += is_eligible(table, state, rule, verdicts, out[k])
+        tries -= len(out) - first
+    return filled == len(out)
+
+
+class EvenDraws:
+    def __init__(self, population: Population) -> None:
+        self._population = population
+
+    def draw(self, view: View, rng: Generator, count: int) -> Drawn | None:
+        population = self._population
+        if masses := population.scarce(view):
+            return masses.draw(view, rng, count, 0.0, population.pager)
+        rows, rule = np.empty(count, np.int64), population.rule
+        if population.pager.is_cold:
+            guesses = np.empty(count * min(int(rule[STRIDE]), 256), np.int64)
+            fill_between(rng.copy(), max(view.state.tail, int(rule[FLOOR])), view.state.head, guesses)
+            population.pager.hint(view, at.INDEX, guesses)
+        before = rng[0]
+        if _guess(view.chunks.table, view.words, rule, population.verdicts, rng, rows):
+            return rows, None
+        rng[0] = before  # so that asking an empty store changes nothing
+        if not len(anchors := every_anchor(view, rule, population.verdicts)):
+            return None
+        fill_between(rng, 0, len(anchors), rows)
+        return anchors[rows], None
+
+    def state(self) -> dict[str, Any]:
+        return self._population.masses.state() if self._population.masses else {}
+
+    def load(self, state: dict[str, Any]) -> None:
+        masses = Masses(self._population.log, self._population.rule, 0.0)
+        masses.load(state)
+        self._population.masses = masses if state else None
+
+
+class WeightedDraws:
+    def __init__(self, population: Population, selection: "Prioritized") -> None:
+        self._population, self._selection = population, selection
+        self._masses = population.masses = Masses(population.log, population.rule, selection.alpha, selection.name)
+
+    def draw(self, view: View, rng: Generator, count: int) -> Drawn | None:
+        return self._masses.draw(view, rng, count, self._selection.beta, self._population.pager)
+
+    def update(self, view: View, ids: np.ndarray, errors: np.ndarray) -> None:
+        self._masses.update(view, ids, errors, self._selection.eps)
+
+    def state(self) -> dict[str, Any]:
+        return {"beta": self._selection.beta, "tree": self._masses.state()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._masses.load(state["tree"])
+        self._selection.beta = state["beta"]

@@ -1,0 +1,84 @@
+"""Which windows may be drawn. A window is named by its anchor: the row that its first learned step leads to."""
+
+from replaystore.store import layout as at
+from replaystore.store.links import is_deleted, previous_row
+from replaystore.store.memory import Words, episode_record, index_row, inner, kernel, small
+
+# A rule. Anchors lie at FLOOR or later and every STRIDE steps, and need HISTORY earlier steps where there were any.
+# A window of up to REACH steps that FLOOR cuts through is kept from the cut on.
+STRIDE, HISTORY, FLOOR, REACH = range(4)
+
+# The verdicts of a filter are a ring indexed by episode. It is empty where there is no filter.
+UNSEEN, REFUSED, ACCEPTED = range(3)
+
+
+@small
+def is_usable(table: Words, row: int) -> bool:
+    """A step that lacks its next observation can be learned from only if nothing is bootstrapped from it."""
+    return index_row(table, row)[at.INFO] & (at.NO_OBSERVATION | at.TERMINATED) != at.NO_OBSERVATION
+
+
+@inner
+def _has_history(table: Words, state: Words, row: int, steps: int) -> bool:
+    episode = index_row(table, row)[at.EPISODE]
+    known = state[at.EPISODE_TAIL] <= episode < state[at.EPISODE_HEAD]
+    if known and episode_record(table, episode)[at.FIRST_ROW] >= state[at.TAIL]:
+        return True
+    for _ in range(steps + 1):
+        row = previous_row(table, state, row)
+        if row == at.NO_ROW:
+            return False
+    return True
+
+
+@small
+def is_eligible(table: Words, state: Words, rule: Words, verdicts: Words, row: int) -> bool:
+    if not max(state[at.TAIL], rule[FLOOR]) <= row < state[at.HEAD] or previous_row(table, state, row) == at.NO_ROW:
+        return False
+    fields = index_row(table, row)
+    t = fields[at.STEP] - 1
+    offset = t % rule[STRIDE] if rule[STRIDE] > 1 else 0
+    if offset and not (offset < rule[REACH] and fields[at.PREV] < rule[FLOOR]):
+        return False
+    if len(verdicts) and verdicts[fields[at.EPISODE] & (len(verdicts) - 1)] != ACCEPTED:
+        return False
+    if not is_usable(table, row) or is_deleted(table, state, row):
+        return False
+    return not rule[HISTORY] or _has_history(table, state, row, min(t, rule[HISTORY]))
+
+
+@inner
+def passes(table: Words, state: Words, rule: Words, verdicts: Words, row: int) -> bool:
+    """`is_eligible` as a call, which compiles faster, for loops that are not the hottest."""
+    return is_eligible(table, state, rule, verdicts, row)
+
+
+@kernel
+def list_anchors(table: Words, state: Words, rule: Words, verdicts: Words, row: int, out: Words) -> tuple[int, int]:
+    """Fill `out` with anchors from `row` on, in order. Returns how many were found, and the row to go on from."""
+    count, row = 0, max(row, state[at.TAIL], rule[FLOOR])
+    while row < state[at.HEAD] and count < len(out):
+        out[count] = row
+        count += passes(table, state, rule, verdicts, row)
+        row += 1
+    return count, row
+
+
+@kernel
+def any_anchor(table: Words, state: Words, rule: Words, verdicts: Words) -> bool:
+    for row in range(state[at.HEAD] - 1, max(state[at.TAIL], rule[FLOOR]) - 1, -1):  # noqa: SIM110
+        if passes(table, state, rule, verdicts, row):
+            return True
+    return False
+
+
+@kernel
+def seek(table: Words, state: Words, row: int, steps: int) -> int:
+    """The row that lies this many committed steps after `row`, or before it if negative, within those held."""
+    while steps > 0 and row < state[at.HEAD]:
+        steps -= index_row(table, row)[at.PREV] != at.NO_ROW
+        row += 1
+    while steps < 0 and row > state[at.TAIL]:
+        row -= 1
+        steps += index_row(table, row)[at.PREV] != at.NO_ROW
+    return row

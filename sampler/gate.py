@@ -1,0 +1,103 @@
+"""Which episodes a sampler accepts: by the user's filter, by having ended, and by their derived columns."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from replaystore.sampler.eligibility import ACCEPTED, REFUSED, UNSEEN
+from replaystore.store import layout as at
+from replaystore.store.derived import Derivations
+from replaystore.store.episodes import EpisodeInfo, Summary
+from replaystore.store.layout import State
+from replaystore.store.memory import Words, index_row, kernel, note_word
+from replaystore.store.view import View
+
+NO_EPISODES = np.zeros(0, np.int64)
+NO_VERDICTS = np.zeros(0, np.uint8)
+RECHECK_SECONDS = 1.0
+_GROUP = 8192
+
+Where = Callable[[EpisodeInfo], object]
+
+
+@kernel
+def _find_touched(table: Words, state: Words, verdicts: Words, row: int, position: int, out: Words) -> int:
+    count = 0
+    while position + at.NOTE_WORDS <= state[at.NOTE_HEAD]:
+        out[count] = note_word(table, position + at.NOTE_EPISODE)[0]
+        count += not note_word(table, position + at.NOTE_INFO)[0] & at.BOUNDS
+        position += at.NOTE_WORDS + (min(max(note_word(table, position + at.NOTE_SIZE)[0], 0), 1 << 40) + 7 >> 3)
+    for new in range(row, state[at.HEAD] if len(verdicts) else 0):
+        fields = index_row(table, new)
+        out[count] = fields[at.EPISODE]
+        count += fields[at.INFO] & at.ENDED != 0 or verdicts[fields[at.EPISODE] & (len(verdicts) - 1)] == UNSEEN
+    return count
+
+
+def touched_since(old: State, view: View, verdicts: np.ndarray = NO_VERDICTS) -> np.ndarray:
+    """The episodes that got a note. Given verdicts, also those that a step ended, or that have steps and no verdict."""
+    state = view.state
+    row, position = max(old.head, state.tail), max(old.note_head, state.note_tail)
+    out = np.empty((state.head - row if len(verdicts) else 0) + (state.note_head - position) // at.NOTE_WORDS, np.int64)
+    count = _find_touched(view.chunks.table, view.words, verdicts, row, position, out)
+    return np.unique(out[:count]) if count else NO_EPISODES
+
+
+class Gate:
+    """Two changes come with no commit: a writer dies, or another process derives a column. Those are looked for
+    every RECHECK_SECONDS, and before a sampler says that it has nothing.
+    """
+
+    def __init__(self, where: Where | None, ended_only: bool, derivations: Derivations, frozen: bool) -> None:
+        self._where, self._derivations, self._frozen = where, derivations, frozen
+        self._ended_only = ended_only or bool(derivations.names)
+        self.verdicts = np.zeros(1024, np.uint8)
+        self._state: State | None = None
+        self._open: set[int] = set()
+        self._underived: set[int] = set()
+        self._recheck_at = 0.0
+
+    def follow(self, view: View, recheck: bool, flipped: list[np.ndarray]) -> None:
+        """Add to `flipped` the episodes whose verdict changes. If a user's function raises, the next call retries."""
+        state, old = view.state, self._state
+        if old is not state:
+            if old is None or old.epoch != state.epoch or old.head > state.head:
+                self.verdicts[:] = UNSEEN
+                self._make_room(state, state.episode_tail)
+                ids = np.arange(state.episode_tail, state.episode_head)
+            else:
+                self._make_room(state, max(old.episode_head, state.episode_tail))
+                ids = touched_since(old, view, self.verdicts)
+            self._judge(view, ids, flipped)
+            self._state = state
+        if (self._open or self._underived) and (recheck or time.monotonic() > self._recheck_at):
+            unfinished = Summary(view, np.array(sorted(self._open), np.int64))
+            still_open = unfinished.ids[np.array(unfinished.endings(), str) == "open"]
+            self._judge(view, np.array(sorted(self._underived | self._open - set(still_open.tolist())), int), flipped)
+            self._recheck_at = time.monotonic() + RECHECK_SECONDS
+
+    def _make_room(self, state: State, first_new: int) -> None:
+        if state.episode_head - state.episode_tail > len(self.verdicts):
+            size = 1 << (state.episode_head - state.episode_tail).bit_length()
+            self.verdicts = np.tile(self.verdicts, size // len(self.verdicts))
+        if first_new < state.episode_head:
+            self.verdicts[np.arange(first_new, state.episode_head) & (len(self.verdicts) - 1)] = UNSEEN
+
+    def _judge(self, view: View, ids: np.ndarray, flipped: list[np.ndarray]) -> None:
+        for start in range(0, len(ids), _GROUP):
+            group = ids[start : start + _GROUP]
+            summary = Summary(view, group)
+            endings = np.array(summary.endings(frozen=self._frozen), str)
+            accepted = np.isin(endings, ("terminated", "truncated")) | (not self._ended_only)
+            if self._where is not None:
+                accepted &= np.array([bool(self._where(info)) for info in summary.infos(frozen=self._frozen)], bool)
+            derived = self._derivations.complete(summary, accepted)
+
+            self._open.difference_update(group.tolist())
+            self._underived.difference_update(group.tolist())
+            self._open.update(summary.ids[endings == "open"].tolist() if self._where else ())
+            self._underived.update(summary.ids[accepted & ~derived].tolist())
+            places = summary.ids & (len(self.verdicts) - 1)
+            flipped.append(summary.ids[(self.verdicts[places] == ACCEPTED) != derived])
+            self.verdicts[places] = np.where(derived, ACCEPTED, REFUSED)

@@ -1,0 +1,126 @@
+"""Keeping the samples drawn in proportion to the steps written, across processes."""
+
+import contextlib
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+from replaystore.sampler.waiting import wait_until
+from replaystore.store import Store
+from replaystore.store.errors import BusyError, InvalidError, StateError
+from replaystore.store.files import disk_errors, opened, write_at
+from replaystore.store.locks import FileLock
+from replaystore.store.values import file_name, real_number, whole_number
+
+_SETTINGS = struct.Struct("<2d3q")
+_COUNTS = struct.Struct("<2q")  # the `num_added` at which sampling may start, and the samples granted since
+_LOCK_SECONDS = 15.0
+
+
+class RateLimiter:
+    """Holds back writers or learners, whichever are ahead of `samples_per_insert` by more than `tolerance` samples.
+
+    Each process makes one with the same name and settings, or is handed a pickled one. Sampling starts once the store
+    holds `min_transitions`. Steps are counted by the store itself, so a killed writer skews nothing. The counts start
+    afresh when no process has the name open, so a restart brings no burst.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        samples_per_insert: float,
+        *,
+        batch_size: int,
+        insert_size: int = 1,
+        min_transitions: int = 1,
+        tolerance: float | None = None,
+        name: str = "default",
+    ) -> None:
+        self._store, self._name = store, name
+        self._ratio = real_number(samples_per_insert, "samples_per_insert", 1e-9)
+        self._batch, self._insert = whole_number(batch_size, "batch_size"), whole_number(insert_size, "insert_size")
+        self._least = whole_number(min_transitions, "min_transitions")
+        needed = (self._batch + self._insert * self._ratio) / 2
+        self._tolerance = 4 * needed if tolerance is None else real_number(tolerance, "tolerance", 0)
+        if self._tolerance < needed:
+            raise InvalidError(
+                f"with a tolerance of {self._tolerance:g}, both sides could wait for each other forever: a batch takes "
+                f"{self._batch} samples and an insert earns {self._insert * self._ratio:g}; make it {needed:g} or more"
+            )
+        if self._least > (store.capacity or self._least):
+            raise InvalidError(f"min_transitions is {self._least:,}, but {store.path} holds {store.capacity:,} at most")
+        self._path = store._writable().control / f"{file_name(name, 'a rate limiter')}.limiter"
+        self._closed = False
+        self._join()
+
+    def _join(self) -> None:
+        self._pid, self._threads = os.getpid(), threading.Lock()
+        self._turn, self._presence = FileLock(self._path), FileLock(self._path.with_suffix(".limiter-users"))
+        settings = _SETTINGS.pack(self._ratio, self._tolerance, self._batch, self._insert, self._least)
+        with self._file() as descriptor:
+            if self._presence.try_acquire():
+                start = self._store.num_added + max(self._least - len(self._store), 0)
+                write_at(descriptor, _COUNTS.pack(start, 0) + settings, 0)
+            elif os.pread(descriptor, _SETTINGS.size, _COUNTS.size) != settings:
+                raise InvalidError(f"the rate limiter {self._name!r} is in use with other settings; use the same ones")
+            self._presence.try_acquire(shared=True)
+
+    @contextlib.contextmanager
+    def _file(self) -> Iterator[int]:
+        if self._closed:
+            raise StateError("this rate limiter is closed; make a new one")
+        if self._pid != os.getpid():
+            self._join()
+        with self._threads, disk_errors(self._path):
+            if not self._turn.acquire(_LOCK_SECONDS):
+                raise BusyError(f"a process has held {self._path} for {_LOCK_SECONDS:g} s; continue it or kill it")
+            try:
+                with opened(self._path, os.O_RDWR) as descriptor:
+                    yield descriptor
+            finally:
+                self._turn.release()
+
+    def _may_insert(self) -> bool:
+        with self._file() as descriptor:
+            start, sampled = _COUNTS.unpack(os.pread(descriptor, _COUNTS.size, 0))
+            inserted = self._store.num_added - start
+            return inserted < 0 or (inserted + self._insert) * self._ratio - sampled <= self._tolerance
+
+    def _claim_batch(self) -> bool:
+        with self._file() as descriptor:
+            start, sampled = _COUNTS.unpack(os.pread(descriptor, _COUNTS.size, 0))
+            inserted = self._store.num_added - start
+            if inserted < 0 or sampled + self._batch - inserted * self._ratio > self._tolerance:
+                return False
+            write_at(descriptor, _COUNTS.pack(start, sampled + self._batch), 0)
+            return True
+
+    def wait_to_insert(self, timeout: float | None = None) -> None:
+        """Call before committing up to `insert_size` steps. Past `timeout` seconds, it raises BusyError."""
+        if not wait_until(self._may_insert, timeout):
+            raise BusyError(f"after {timeout:g} s, writers are still ahead of {self._ratio:g} samples per insert")
+
+    def wait_to_sample(self, timeout: float | None = None) -> None:
+        """Call before drawing a batch, which is then counted. Past `timeout` seconds, it raises BusyError."""
+        if not wait_until(self._claim_batch, timeout):
+            raise BusyError(f"after {timeout:g} s, too few steps have been written to {self._store.path} for a batch")
+
+    def close(self) -> None:
+        self._closed = True
+        self._presence.close()
+        self._turn.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_threads", "_turn", "_presence")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._join()

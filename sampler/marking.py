@@ -1,0 +1,157 @@
+"""Kernels that keep a tree's leaves in step with the store, and draw from them.
+
+Afterwards a transition's leaf is positive exactly if it anchors an eligible window. So the tree's minimum is that of
+all that could be drawn, and what is drawn depends on the store and the priorities, not on when they were looked at.
+"""
+
+import numpy as np
+
+from replaystore.sampler.chance import Generator, fraction
+from replaystore.sampler.eligibility import HISTORY, passes
+from replaystore.store import layout as at
+from replaystore.store import priorities as file
+from replaystore.store.links import first_row, next_row, previous_row, transition_id
+from replaystore.store.memory import Words, address, index_row, inner, is_mapped, kernel, prefetch, reals, start_of
+from replaystore.store.tree import Reals, descend, mend_above, root, set_leaf
+
+
+@inner
+def _mass_of(header: Words, priority: float) -> float:
+    alpha = reals(start_of(header), file.HEADER_WORDS)[file.ALPHA]
+    return min(max(priority**alpha, file.NO_MASS), file.MOST_MASS)
+
+
+@inner
+def _newcomer_mass(header: Words) -> float:
+    return _mass_of(header, reals(start_of(header), file.HEADER_WORDS)[file.LARGEST])
+
+
+@inner
+def _mark(
+    table: Words, state: Words, rule: Words, verdicts: Words, nodes: Reals, levels: Words, row: int, mass: float,
+    mend: bool,
+) -> None:  # fmt: skip
+    """Set the leaf of the transition that leads to `row`, if one does. A mass of 0 keeps the one that it has."""
+    source = previous_row(table, state, row)
+    if source != at.NO_ROW:
+        mass = mass or abs(nodes[source & (levels[1] - 1)])
+        drawable = mass > file.NO_MASS and passes(table, state, rule, verdicts, row)
+        set_leaf(nodes, levels, source, mass if drawable else -mass, mend)
+
+
+@kernel
+def advance(
+    old_table: Words, table: Words, state: Words, rule: Words, verdicts: Words, header: Words, nodes: Reals,
+    levels: Words, mend: bool,
+) -> None:  # fmt: skip
+    """Take out evicted rows and take in new ones. `old_table` still maps the evicted rows, whose links tell which
+    held windows have lost their history.
+    """
+    evicted = range(header[file.TAIL], min(state[at.TAIL], header[file.CURSOR]))
+    for row in evicted:
+        set_leaf(nodes, levels, row, 0.0, mend)
+    mass = _newcomer_mass(header)
+    for row in range(max(header[file.CURSOR], state[at.TAIL]), state[at.HEAD]):
+        _mark(table, state, rule, verdicts, nodes, levels, row, mass, mend)
+    if rule[HISTORY]:
+        for gone in evicted:
+            row = index_row(old_table, gone)[at.NEXT] if is_mapped(old_table, at.INDEX, gone) else at.NO_ROW
+            for _ in range(rule[HISTORY] if state[at.TAIL] <= row < state[at.HEAD] else 0):
+                row = next_row(table, state, row)
+                if row == at.NO_ROW:
+                    break
+                _mark(table, state, rule, verdicts, nodes, levels, row, 0.0, mend)
+    header[file.TAIL], header[file.CURSOR] = state[at.TAIL], state[at.HEAD]
+
+
+@kernel
+def mark_again(
+    table: Words, state: Words, rule: Words, verdicts: Words, nodes: Reals, levels: Words, episodes: Words, start: int,
+    stop: int,
+) -> None:  # fmt: skip
+    """Judge anew these episodes, and rows [start, stop)."""
+    for episode in episodes:
+        row = first_row(table, state, episode)
+        while row != at.NO_ROW:
+            _mark(table, state, rule, verdicts, nodes, levels, row, 0.0, True)
+            row = next_row(table, state, row)
+    for row in range(max(start, state[at.TAIL]), min(stop, state[at.HEAD])):
+        _mark(table, state, rule, verdicts, nodes, levels, row, 0.0, True)
+
+
+@kernel
+def reconcile(
+    table: Words, state: Words, rule: Words, verdicts: Words, header: Words, nodes: Reals, levels: Words
+) -> None:
+    """Check every leaf against the store, trusting nothing. The caller rebuilds the tree afterwards."""
+    newcomer = _newcomer_mass(header)
+    for source in range(state[at.TAIL], state[at.TAIL] + levels[1]):
+        row = next_row(table, state, source) if source < state[at.HEAD] else at.NO_ROW
+        mass = abs(nodes[source & (levels[1] - 1)])
+        if row != at.NO_ROW:
+            epoch = index_row(table, row)[at.INFO] >> at.EPOCH_SHIFT
+            seen = header[file.TAIL] <= source and row < header[file.CURSOR] and epoch <= header[file.EPOCH]
+            mass = mass if seen and 0 < mass <= file.MOST_MASS else newcomer
+            _mark(table, state, rule, verdicts, nodes, levels, row, mass, False)
+        elif mass != 0:
+            nodes[source & (levels[1] - 1)] = 0
+    header[file.TAIL], header[file.CURSOR], header[file.EPOCH] = state[at.TAIL], state[at.HEAD], state[at.EPOCH]
+
+
+@kernel
+def draw_sources(
+    table: Words, state: Words, nodes: Reals, levels: Words, rng: Generator, beta: float, targets: Reals,
+    rows: Words, weights: Reals,
+) -> bool:  # fmt: skip
+    """Draw the rows that transitions start from, by mass; or, with no generator, find those at `targets`."""
+    total, least = root(nodes, levels)
+    if not 0 < total < np.inf:
+        return False
+    for k in range(len(rows) if len(rng) else 0):
+        targets[k] = fraction(rng) * total
+    descend(nodes, levels, targets, rows)
+    for k in range(len(rows)):
+        place, rows[k] = rows[k], state[at.TAIL] + ((rows[k] - state[at.TAIL]) & (levels[1] - 1))
+        if rows[k] < state[at.HEAD]:
+            prefetch(address(table, at.INDEX, rows[k]) + 8 * at.NEXT)
+            prefetch(address(table, at.INDEX, rows[k]) + 8 * (at.ROW_WORDS + at.INFO))
+        weights[k] = (least / nodes[place]) ** beta if beta else 1.0
+    return True
+
+
+@kernel
+def to_anchors(table: Words, state: Words, rows: Words) -> bool:
+    """Move each row on by its step. False if one has none, which only a damaged leaf or link can cause."""
+    for k in range(len(rows)):
+        rows[k] = next_row(table, state, rows[k]) if rows[k] < state[at.HEAD] else at.NO_ROW
+        if rows[k] == at.NO_ROW:
+            return False
+    return True
+
+
+@kernel
+def all_finite(values: Reals) -> bool:
+    for value in values:  # noqa: SIM110
+        if not abs(value) < np.inf:
+            return False
+    return True
+
+
+@kernel
+def set_priorities(
+    table: Words, state: Words, rule: Words, verdicts: Words, header: Words, nodes: Reals, levels: Words, ids: Words,
+    errors: Reals, eps: float, places: Words,
+) -> None:  # fmt: skip
+    numbers, count = reals(start_of(header), file.HEADER_WORDS), 0
+    for k in range(len(ids)):
+        source = ids[k] & at.ROW_MASK
+        row = next_row(table, state, source) if state[at.TAIL] <= source < state[at.HEAD] else at.NO_ROW
+        if row != at.NO_ROW and transition_id(table, row) == ids[k]:
+            priority, place = abs(errors[k]) + eps, source & (levels[1] - 1)
+            if priority > numbers[file.LARGEST]:
+                numbers[file.LARGEST] = priority
+            mass = _mass_of(header, priority)
+            drawable = mass > file.NO_MASS and (nodes[place] > 0 or passes(table, state, rule, verdicts, row))
+            nodes[place], places[count] = mass if drawable else -mass, place
+            count += 1
+    mend_above(nodes, levels, places[:count])

@@ -1,0 +1,176 @@
+"""A sampler's tree: it follows the store, and is drawn from. With an alpha of 0 it just lists what a filter accepts."""
+
+import base64
+import zlib
+from typing import Any
+
+import numpy as np
+
+from replaystore.sampler import marking
+from replaystore.sampler.chance import Generator
+from replaystore.sampler.eligibility import FLOOR, HISTORY
+from replaystore.sampler.gate import NO_EPISODES, touched_since
+from replaystore.sampler.paging import Pager
+from replaystore.store import layout as at
+from replaystore.store import priorities as file
+from replaystore.store.errors import InvalidError, StateError
+from replaystore.store.files import disk_errors
+from replaystore.store.log import Log
+from replaystore.store.tree import Tree
+from replaystore.store.view import View
+
+_NO_GENERATOR = np.zeros(0, np.uint64)
+
+
+class Masses:
+    def __init__(self, log: Log, rule: np.ndarray, alpha: float, name: str | None = None) -> None:
+        self._log, self._rule, self._alpha, self._pid = log, rule, alpha, log.pid
+        self._view: View | None = None  # what the leaves agree with
+        self._verdicts = np.zeros(0, np.uint8)
+        self._floor = self._closed_with = 0
+        self.tree = Tree.empty(file.MIN_LEAVES, alpha)
+        self.path = None if name is None else file.path_of(log.control, name)
+        if name is not None:
+            self._owner = file.own(log.control, name)
+            try:
+                self._open()
+            except BaseException:
+                self._owner.close()
+                raise
+
+    def _open(self) -> None:
+        assert self.path is not None
+        if not self.path.exists():
+            self.tree = self.tree.rewritten(self.tree.size, self._alpha, 0, self.path)
+            return
+        self.tree = Tree.open(self.path)
+        if self.tree.numbers[file.ALPHA] != self._alpha:
+            self.tree = self.tree.rewritten(self.tree.size, self._alpha, 0, self.path)
+        self._closed_with, self.tree.header[file.CLOSED_WITH] = int(self.tree.header[file.CLOSED_WITH]), 0
+        self._flush(8 * file.HEADER_WORDS)
+
+    def _flush(self, size: int | None = None) -> None:
+        if self.tree.mapping is not None:
+            with disk_errors(self._log.root):
+                self.tree.mapping.flush(size)
+
+    def _signature(self, view: View) -> int:
+        """Tells the next owner that the leaves' signs are right for its rule. 0 where more than a rule decides them."""
+        plain = not len(self._verdicts) and view.state.deleted_below <= int(self.tree.header[file.TAIL])
+        return zlib.crc32(self._rule.tobytes()) + 1 if plain else 0
+
+    def follow(self, view: View, verdicts: np.ndarray, flipped: list[np.ndarray]) -> None:
+        if self._pid != self._log.pid and self.path is not None:
+            raise StateError("named priorities stay with the process that opened them; a forked child needs its own")
+        old, state, tree = self._view, view.state, self.tree
+        if old is view and not flipped:
+            return
+        self._view, self._verdicts = None, verdicts  # if this is interrupted, the next call starts over
+        table, (tail, cursor, epoch) = view.chunks.table, tree.header[file.TAIL : file.EPOCH + 1].tolist()
+        resumes = old is None and self._closed_with and self._closed_with == self._signature(view)
+        self._closed_with = 0
+        in_order = epoch == state.epoch and 0 <= tail <= state.tail and 0 <= cursor <= state.head
+        if not ((old or resumes) and in_order and state.head - state.tail <= tree.size):
+            self._reconcile(view)
+            return
+        few = old is not None and state.head - cursor + state.tail - tail < tree.size >> 6
+        marks = (table, view.words, self._rule, verdicts)
+        marking.advance((old or view).chunks.table, *marks, tree.header, tree.nodes, tree.levels, few)
+        if not few:
+            tree.rebuild()
+        if old is None and self._rule[HISTORY]:
+            flipped = [*flipped, _cut_episodes(view)]
+        if old is not None and state.deleted_below > state.tail and state.note_head != old.state.note_head:
+            flipped = [*flipped, touched_since(old.state, view)]
+        floor, self._floor = self._floor, int(self._rule[FLOOR])
+        if flipped or floor != self._floor:
+            episodes = np.concatenate([NO_EPISODES, *flipped])
+            marking.mark_again(*marks, tree.nodes, tree.levels, episodes, floor, self._floor)
+        self._view = view
+
+    def _reconcile(self, view: View) -> None:
+        state = view.state
+        if state.head - state.tail > self.tree.size:
+            size = 1 << (state.head - state.tail - 1).bit_length()
+            self.tree = self.tree.rewritten(size, self._alpha, state.tail, self.path)
+        tree = self.tree
+        marking.reconcile(
+            view.chunks.table, view.words, self._rule, self._verdicts, tree.header, tree.nodes, tree.levels
+        )
+        tree.rebuild()
+        self._view, self._floor = view, int(self._rule[FLOOR])
+
+    def draw(
+        self, view: View, rng: Generator, count: int, beta: float, pager: Pager
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Anchors and their importance weights, or None if there is nothing to draw."""
+        return self._find(view, rng, np.empty(count), beta, pager)
+
+    def every_anchor(self, view: View, pager: Pager) -> np.ndarray:
+        """For an alpha of 0, in time proportional to their number."""
+        found = self._find(view, _NO_GENERATOR, np.arange(self.tree.total) + 0.5, 0.0, pager)
+        return NO_EPISODES if found is None else np.sort(found[0])
+
+    def _find(
+        self, view: View, rng: Generator, targets: np.ndarray, beta: float, pager: Pager, retry: bool = True
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        rows, weights = np.empty(len(targets), np.int64), np.empty(len(targets), np.float32)
+        table, tree = view.chunks.table, self.tree
+        if marking.draw_sources(table, view.words, tree.nodes, tree.levels, rng, beta, targets, rows, weights):
+            if pager.is_cold:
+                pager.hint(view, at.INDEX, rows)
+            if marking.to_anchors(table, view.words, rows):
+                return rows, weights
+        elif tree.total == 0:
+            return None
+        if not retry or not len(rng):
+            raise view.damaged("a link between two rows")
+        self._reconcile(view)
+        return self._find(view, rng, targets, beta, pager, retry=False)
+
+    def update(self, view: View, ids: np.ndarray, errors: np.ndarray, eps: float) -> None:
+        tree, self._view = self.tree, None
+        marks = (view.chunks.table, view.words, self._rule, self._verdicts)
+        marking.set_priorities(*marks, tree.header, tree.nodes, tree.levels, ids, errors, eps, np.empty_like(ids))
+        self._view = view
+
+    def state(self) -> dict[str, Any]:
+        """The ring's size sets the order of the leaves, and so what a given random number draws."""
+        if self.path is not None:
+            return {}
+        if not self._alpha:
+            return {"size": self.tree.size}
+        words = self.tree.content[: file.HEADER_WORDS + self.tree.size]
+        return {"size": self.tree.size, "store": self._log.schema.uuid, "leaves": base64.b64encode(words.data).decode()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        if self.path is not None or not state:
+            return
+        size = state["size"]
+        if not file.MIN_LEAVES <= size <= at.ROW_MASK or size & (size - 1):
+            raise ValueError(f"no tree has {size} leaves")
+        tree = Tree.empty(size, self._alpha)
+        if "leaves" in state:
+            if state["store"] != self._log.schema.uuid:
+                raise InvalidError(f"these priorities are of another store than {self._log.root}")
+            tree.content[: file.HEADER_WORDS + size] = np.frombuffer(base64.b64decode(state["leaves"]), np.int64)
+            tree = tree.rewritten(size, self._alpha, 0, None)
+        self.tree, self._view = tree, None
+
+    def close(self) -> None:
+        if self.path is not None and self._pid == self._log.pid:
+            try:
+                self._flush()
+                self.tree.header[file.CLOSED_WITH] = self._signature(self._view) if self._view else self._closed_with
+            finally:
+                self._owner.close()
+        self._view = None  # it keeps evicted chunks on disk
+
+
+def _cut_episodes(view: View) -> np.ndarray:
+    state, found = view.state, [NO_EPISODES]
+    for first, block in view.chunks.blocks(at.EPISODES, state.episode_tail, state.episode_head):
+        found.append(
+            first + np.flatnonzero((block[:, at.FIRST_ROW] < state.tail) & (block[:, at.LAST_ROW] > state.tail))
+        )
+    return np.concatenate(found)

@@ -1,0 +1,157 @@
+"""Batches made of fixed shares from several samplers."""
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaystore.sampler.batch import Batch, as_numpy, find, join
+from replaystore.sampler.sampler import Sampler
+from replaystore.sampler.updates import ids_and_errors
+from replaystore.store.errors import EmptyError, InvalidError
+from replaystore.store.spaces import leaves
+from replaystore.store.values import real_number, whole_number
+
+
+def _form(sampler: Sampler, key: str) -> Any:
+    """What must agree for two samplers' values of a key to be joined."""
+    field = sampler._gatherer.fields.get("action" if key == "prev_action" else key)
+    return field and sorted((leaf.label(key), leaf.shape, leaf.dtype.name) for leaf in leaves(field.space))
+
+
+def _common_keys(samplers: dict[str, Sampler]) -> list[str]:
+    (first_name, first), *others = samplers.items()
+    keys = [key for key in first._gatherer.keys if all(key in other._gatherer.keys for _, other in others)]
+    for name, other in others:
+        sizes = [(s.has_time, s.length, s.burn_in, s.frames) for s in (first._gatherer.shape, other._gatherer.shape)]
+        if sizes[0] != sizes[1]:
+            raise InvalidError(f"{first_name!r} gives {first.window} and {name!r} gives {other.window}; use one shape")
+        for key in keys:
+            if _form(first, key) != _form(other, key):
+                raise InvalidError(
+                    f"{key!r} is {_form(first, key)} in {first_name!r} but {_form(other, key)} in {name!r}; "
+                    "import both with the same spaces, or leave it out with keys="
+                )
+    if not keys:
+        raise InvalidError("these samplers have no key in common")
+    return keys
+
+
+class Mix:
+    """Gives each source its exact share of every batch, and carries what doesn't divide on to the next.
+
+    Weights need not sum to 1, and an empty source's share goes to the others. A batch has the keys that all sources
+    have, source by source, and `batch["source"]` indexes `names`.
+    """
+
+    def __init__(self, sources: Mapping[str, tuple[Sampler, float]]) -> None:
+        if not isinstance(sources, Mapping) or not sources:
+            raise InvalidError("Mix takes a dict of {name: (sampler, weight)} with at least one entry")
+        for name, source in sources.items():
+            if not isinstance(source, tuple | list) or len(source) != 2 or not isinstance(source[0], Sampler):
+                raise InvalidError(f"the source {name!r} must be a pair of a Sampler and a weight, not {source!r:.80}")
+        self._samplers = {name: sampler for name, (sampler, _) in sources.items()}
+        self._keys = _common_keys(self._samplers)
+        self._weights = self._checked({name: weight for name, (_, weight) in sources.items()})
+        self._owed = [0.0] * len(sources)
+        self._lock = threading.RLock()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._samplers)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Change an entry, or assign a dict with some or all of the names."""
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Mapping[str, float]) -> None:
+        if not isinstance(weights, Mapping):
+            raise InvalidError(f"weights must be a dict with names from {self.names}, not {weights!r:.80}")
+        self._weights = self._checked({**self._weights, **weights})
+
+    def _checked(self, weights: Mapping[str, float]) -> dict[str, float]:
+        if weights.keys() != self._samplers.keys():
+            raise InvalidError(f"the weights are for {list(weights)}, but the sources are {self.names}")
+        checked = {name: real_number(weights[name], f"the weight of {name!r}", 0) for name in self._samplers}
+        if not any(checked.values()):
+            raise InvalidError("every weight is 0; give at least one source a share")
+        return checked
+
+    def _counts(self, batch_size: int) -> list[tuple[int, Sampler, int]]:
+        """Each source's number, sampler and count, where that isn't 0."""
+        size, samplers = whole_number(batch_size, "batch_size"), list(self._samplers.values())
+        wanted = list(self._checked(self._weights).values())
+        for recheck in (False, True):
+            live = [k for k, weight in enumerate(wanted) if weight and samplers[k]._can_draw(recheck=recheck)]
+            if live:
+                break
+        else:
+            reasons = (
+                f"{n!r}: {s._why_empty()}" for (n, s), w in zip(self._samplers.items(), wanted, strict=True) if w
+            )
+            raise EmptyError("every source is empty. " + ". ".join(reasons))
+        total = sum(wanted[k] for k in live)
+        due = {k: self._owed[k] + size * wanted[k] / total for k in live}
+        counts = {k: max(math.floor(due[k] + 1e-9), 0) for k in live}
+        while excess := sum(counts.values()) - size:
+            if excess < 0:
+                counts[max(live, key=lambda k: due[k] - counts[k])] += 1
+            else:
+                counts[min((k for k in live if counts[k]), key=lambda k: due[k] - counts[k])] -= 1
+        for k in live:
+            self._owed[k] = due[k] - counts[k]
+        return [(k, samplers[k], count) for k, count in counts.items() if count]
+
+    def sample(self, batch_size: int) -> Batch:
+        with self._lock:
+            shares = self._counts(batch_size)
+            batch = join([sampler.sample(count) for _, sampler, count in shares], self._keys)
+        batch["source"] = np.array([k for k, _, _ in shares]).repeat([count for _, _, count in shares])
+        return batch
+
+    def _skip(self, batch_size: int) -> None:
+        for _, sampler, count in self._counts(batch_size):
+            sampler._skip(count)
+
+    def update_priorities(self, batch: Mapping[str, Any], errors: Any) -> None:
+        """Hand each error to the sampler that drew its window."""
+        samplers = list(self._samplers.values())
+        if not isinstance(batch, Mapping) or find(batch, "source") is None:
+            raise InvalidError("a Mix needs the batch itself, with its 'id' and 'source', to update priorities")
+        (ids, errors), sources = ids_and_errors(batch, errors, samplers[0]._gatherer.shape), as_numpy(batch["source"])
+        if sources.shape != ids.shape:
+            raise InvalidError(f"the batch has {len(ids)} ids, but its 'source' has shape {sources.shape}")
+        for k, sampler in enumerate(samplers):
+            sampler._update(ids[sources == k], errors[sources == k])
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._lock:
+            samplers = {name: sampler.state_dict() for name, sampler in self._samplers.items()}
+            owed = dict(zip(self._samplers, self._owed, strict=True))
+            return {"weights": self._checked(self._weights), "owed": owed, "samplers": samplers}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        parts = [state.get(part) for part in ("weights", "owed", "samplers")] if isinstance(state, Mapping) else [None]
+        if not all(isinstance(part, Mapping) and part.keys() == self._samplers.keys() for part in parts):
+            raise InvalidError(f"this is not the state of a Mix of {self.names}")
+        weights = self._checked(state["weights"])
+        owed = [real_number(state["owed"][name], "a remainder", -1e6, 1e6) for name in self._samplers]
+        with self._lock:
+            for name, sampler in self._samplers.items():
+                sampler.load_state_dict(state["samplers"][name])
+            self._weights, self._owed = weights, owed
+
+    def _for_worker(self, seed: int) -> "Mix":
+        return Mix({name: (s._for_worker(seed), self._weights[name]) for name, s in self._samplers.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mix, ({name: (s, self._weights[name]) for name, s in self._samplers.items()},), self.state_dict()
+
+    __setstate__ = load_state_dict
+
+    def __repr__(self) -> str:
+        return f"<Mix of {self._weights}>"

@@ -1,0 +1,118 @@
+"""Drawing without replacement: passes that visit each window once."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaystore.sampler.chance import Generator, new_key, shuffled
+from replaystore.sampler.draws import Drawn
+from replaystore.sampler.eligibility import ACCEPTED, FLOOR, list_anchors, passes
+from replaystore.sampler.population import Population
+from replaystore.store import layout as at
+from replaystore.store.links import first_row, next_row
+from replaystore.store.memory import Words, kernel
+from replaystore.store.view import View
+
+# A pass over the shuffle KEY of COUNT things from START on, of which DONE are behind. ROW is inside an episode.
+START, COUNT, KEY, DONE, ROW = range(5)
+_NOT_LISTED = np.zeros(0, np.int64)
+
+
+@kernel
+def _next_windows(
+    table: Words, state: Words, rule: Words, verdicts: Words, progress: Words, listed: Words, out: Words
+) -> int:
+    filled = 0
+    while filled < len(out) and progress[DONE] < progress[COUNT]:
+        place = shuffled(progress[DONE], progress[COUNT], progress[KEY])
+        progress[DONE] += 1
+        out[filled] = listed[place] if place < len(listed) else progress[START] + place
+        filled += passes(table, state, rule, verdicts, out[filled])
+    return filled
+
+
+@kernel
+def _next_by_episode(table: Words, state: Words, rule: Words, verdicts: Words, progress: Words, out: Words) -> int:
+    filled, row = 0, progress[ROW]
+    while filled < len(out):
+        if state[at.TAIL] <= row < state[at.HEAD]:
+            out[filled] = row
+            filled += passes(table, state, rule, verdicts, row)
+            row = next_row(table, state, row)
+        elif progress[DONE] < progress[COUNT]:
+            episode = progress[START] + shuffled(progress[DONE], progress[COUNT], progress[KEY])
+            progress[DONE] += 1
+            if not len(verdicts) or verdicts[episode & (len(verdicts) - 1)] == ACCEPTED:
+                row = first_row(table, state, episode)
+        else:
+            break
+    progress[ROW] = row
+    return filled
+
+
+def _new_pass(start: int, stop: int, rng: Generator) -> np.ndarray:
+    return np.array([start, max(stop - start, 0), new_key(rng), 0, at.NO_ROW])
+
+
+class Passes:
+    """Pass after pass, each over what the store held when it began. A batch may hold the end of one and the start of
+    the next. `by_episode` shuffles episodes instead of windows, and takes each one's windows in order.
+    """
+
+    def __init__(self, population: Population, *, by_episode: bool) -> None:
+        self._population, self._by_episode = population, by_episode
+        self._progress, self._listed = np.array([0, 0, 0, 0, at.NO_ROW]), _NOT_LISTED
+
+    def draw(self, view: View, rng: Generator, count: int) -> Drawn | None:
+        if not self._population.has_any(view):
+            return None
+        rows = np.empty(count, np.int64)
+        filled = self._go_on(view, rows)
+        while filled < count:
+            self._begin(view, rng)
+            if not (found := self._go_on(view, rows[filled:])):
+                raise view.damaged("the table of episodes")
+            filled += found
+        return rows, None
+
+    def _begin(self, view: View, rng: Generator) -> None:
+        state, self._listed = view.state, _NOT_LISTED
+        if self._by_episode:
+            self._progress = _new_pass(state.episode_tail, state.episode_head, rng)
+        elif masses := self._population.scarce(view):
+            self._listed = masses.every_anchor(view, self._population.pager)
+            self._progress = _new_pass(0, len(self._listed), rng)
+        else:
+            self._progress = _new_pass(state.tail, state.head, rng)
+
+    def _go_on(self, view: View, out: np.ndarray) -> int:
+        given = (view.chunks.table, view.words, self._population.rule, self._population.verdicts, self._progress)
+        return _next_by_episode(*given, out) if self._by_episode else _next_windows(*given, self._listed, out)
+
+    def state(self) -> dict[str, Any]:
+        return {"progress": self._progress.tolist(), "listed": base64.b64encode(self._listed.tobytes()).decode()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        progress = np.array(state["progress"], np.int64).reshape(ROW + 1)
+        if not 0 <= progress[DONE] <= progress[COUNT] <= at.ROW_MASK:
+            raise ValueError("impossible progress")
+        self._progress, self._listed = progress, np.frombuffer(base64.b64decode(state["listed"]), np.int64).copy()
+
+
+def one_pass(
+    view: View, rule: np.ndarray, verdicts: np.ndarray, size: int, shuffle: Generator | None
+) -> Iterator[np.ndarray]:
+    """Every anchor of a view, `size` at a time."""
+    given, row = (view.chunks.table, view.words, rule, verdicts), max(view.state.tail, int(rule[FLOOR]))
+    progress = None if shuffle is None else _new_pass(row, view.state.head, shuffle)
+    while True:
+        out = np.empty(min(size, view.state.head - view.state.tail), np.int64)
+        if progress is None:
+            count, row = list_anchors(*given, row, out)
+        else:
+            count = _next_windows(*given, progress, _NOT_LISTED, out)
+        if not count:
+            return
+        yield out[:count]

@@ -1,0 +1,75 @@
+"""The windows that a sampler can draw right now."""
+
+import numpy as np
+
+from replaystore.sampler.eligibility import FLOOR, any_anchor, list_anchors, seek
+from replaystore.sampler.gate import NO_VERDICTS, Gate
+from replaystore.sampler.masses import Masses
+from replaystore.sampler.paging import Pager
+from replaystore.store.layout import State
+from replaystore.store.log import Log
+from replaystore.store.view import View
+
+_SPARSE = 32  # rows for each held transition, past which guessing rows is slower than a tree
+
+
+class Population:
+    def __init__(self, log: Log, stride: int, history: int, gate: Gate | None) -> None:
+        self.log, self._gate = log, gate
+        self.rule = np.array([stride, history, 0, 0])
+        self.verdicts = NO_VERDICTS
+        self.masses: Masses | None = None
+        self.newest: int | None = None  # only so many of the latest steps count
+        self.pager = Pager(sum(column.fixed.width for column in log.schema.columns) + 56)
+        self._floor_state: State | None = None
+        self._flipped: list[np.ndarray] = []
+
+    def look(self, *, recheck: bool = False) -> View:
+        """Catch up with the store. Everything else here is about the view that this returned last."""
+        view = self.log.mapped_view()
+        if self._gate is not None:
+            self._gate.follow(view, recheck, self._flipped)
+            self.verdicts = self._gate.verdicts
+        if self.newest is not None and self._floor_state is not view.state:
+            self._move_floor(view, self.newest)
+        if self.masses is not None:
+            self.masses.follow(view, self.verdicts, self._flipped)
+        self._flipped.clear()
+        return view
+
+    def _move_floor(self, view: View, newest: int) -> None:
+        old, state, floor = self._floor_state, view.state, int(self.rule[FLOOR])
+        if old is not None and old.epoch == state.epoch and floor > state.tail and state.added - old.added < newest:
+            floor = seek(view.chunks.table, view.words, floor, state.added - old.added)
+        elif newest < state.head - state.tail:
+            floor = seek(view.chunks.table, view.words, state.head, -newest)
+        else:
+            floor = state.tail
+        self.rule[FLOOR], self._floor_state = floor, state
+
+    def scarce(self, view: View) -> Masses | None:
+        """A tree of equal masses, if a filter or deletions may have left too few rows to find by chance."""
+        if self._gate is None and view.state.head - view.state.tail <= _SPARSE * view.state.held + 1024:
+            return None
+        if self.masses is None:
+            self.masses = Masses(self.log, self.rule, 0.0)
+            self.masses.follow(view, self.verdicts, [])
+        return self.masses
+
+    def has_any(self, view: View) -> bool:
+        if masses := self.masses or self.scarce(view):
+            return masses.tree.total != 0
+        return any_anchor(view.chunks.table, view.words, self.rule, self.verdicts)
+
+    def close(self) -> None:
+        if self.masses is not None:
+            self.masses.close()
+
+
+def every_anchor(view: View, rule: np.ndarray, verdicts: np.ndarray) -> np.ndarray:
+    parts, row = [np.zeros(0, np.int64)], 0
+    while row < view.state.head:
+        out = np.empty(1 << 14, np.int64)
+        count, row = list_anchors(view.chunks.table, view.words, rule, verdicts, row, out)
+        parts.append(out[:count])
+    return np.concatenate(parts)

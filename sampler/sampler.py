@@ -1,0 +1,243 @@
+"""A sampler: a selection and a window over a store."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from replaystore.sampler import chance
+from replaystore.sampler.batch import Batch
+from replaystore.sampler.draws import Drawn, WeightedDraws
+from replaystore.sampler.freshness import since_position
+from replaystore.sampler.gate import Gate, Where
+from replaystore.sampler.gathering import Gatherer
+from replaystore.sampler.hindsight import Hindsight, Relabeller
+from replaystore.sampler.passes import one_pass
+from replaystore.sampler.population import Population, every_anchor
+from replaystore.sampler.selections import Prioritized, Selection, Uniform
+from replaystore.sampler.updates import ids_and_errors
+from replaystore.sampler.waiting import wait_until
+from replaystore.sampler.windows import Transitions, Window
+from replaystore.store import Episode, Store
+from replaystore.store.derived import Derivations, Mapped
+from replaystore.store.errors import BusyError, EmptyError, InvalidError, ReadOnlyError, StateError
+from replaystore.store.values import whole_number
+from replaystore.store.view import View
+
+
+def _check_kind(value: Any, kinds: Any, label: str) -> None:
+    if not isinstance(value, kinds):
+        names = " or ".join(kind.__name__ for kind in getattr(kinds, "__args__", [kinds]))
+        raise InvalidError(f"{label} must be an instance of {names}, not {value!r:.80}")
+
+
+class Sampler:
+    """Draws batches from a store, and follows it as any process writes to it. Threads may share one.
+
+    `where` is asked about an episode when it first appears, and again when it ends or its tags change. `keys` narrows
+    the batch. `derived` maps names to functions of a whole episode, whose results become columns of the store; with
+    None for a function, a column that somebody else computes is read. `reward` names one to use as the reward.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        selection: Selection = Uniform(),  # noqa: B008
+        window: Window = Transitions(),  # noqa: B008
+        *,
+        where: Where | None = None,
+        keys: Iterable[str] | None = None,
+        derived: Mapping[str, Callable[[Episode], Any] | None] | None = None,
+        reward: str | None = None,
+        relabel: Hindsight | None = None,
+        seed: int | None = None,
+    ) -> None:
+        _check_kind(store, Store, "store")
+        _check_kind(selection, Selection, "selection")
+        _check_kind(window, Window, "window")
+        _check_kind(relabel, Hindsight | None, "relabel")
+        if where is not None and not callable(where):
+            raise InvalidError(f"where must be a function of an episode, not {where!r:.80}")
+        if isinstance(selection, Prioritized) and selection.name is not None and store.readonly:
+            raise ReadOnlyError(f"{store.path} is open read-only, so it can't keep priorities; leave their name out")
+        log, shape = store._log, window._shape()
+        self._store, self._selection, self._window = store, selection, window
+        self._rng = chance.generator(seed if seed is None else whole_number(seed, "seed", 0, 1 << 128))
+        self._derivations = Derivations(log, derived, reward)
+        self._gatherer = Gatherer(log.schema, shape, keys, self._derivations.names, reward)
+        self._relabeller = relabel and Relabeller(relabel, log.schema, self._gatherer)
+        self._options = {"where": where, "derived": derived, "reward": reward, "relabel": relabel}
+        whole = shape.length is None
+        gated = where is not None or whole or bool(derived)
+        gate = Gate(where, whole, self._derivations, log.frozen is not None) if gated else None
+        self._population = Population(log, shape.stride, shape.history, gate)
+        self._draws = selection._start(self._population)
+        self._lock, self._closed = threading.RLock(), False
+
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    @property
+    def selection(self) -> Selection:
+        return self._selection
+
+    @property
+    def window(self) -> Window:
+        return self._window
+
+    def _look(self, *, recheck: bool = False) -> View:
+        if self._closed:
+            raise StateError("this sampler is closed; make a new one")
+        return self._population.look(recheck=recheck)
+
+    def _can_draw(self, *, recheck: bool = False) -> bool:
+        with self._lock:
+            return self._population.has_any(self._look(recheck=recheck))
+
+    def _why_empty(self) -> str:
+        if not len(self._store):
+            return f"{self._store.path} is empty; write to it first, or call wait()"
+        limits = [f"fits {self._window}"]
+        limits += ["passes `where`"] * (self._options["where"] is not None)
+        limits += ["is in an ended episode that has its derived columns"] * bool(self._options["derived"])
+        limits += ["has a priority above 0"] * (isinstance(self._selection, Prioritized) and not self._selection.eps)
+        held = f"{len(self._store):,} transitions of {self._store.path}"
+        return f"nothing in the {held} {' and '.join(limits)}; write more, or ask for less"
+
+    def _draw(self, view: View, count: int) -> tuple[View, Drawn]:
+        if (drawn := self._draws.draw(view, self._rng, count)) is None:
+            view = self._look(recheck=True)
+            if (drawn := self._draws.draw(view, self._rng, count)) is None:
+                raise EmptyError(self._why_empty())
+        return view, drawn
+
+    def sample(self, batch_size: int) -> Batch:
+        """Never waits: if nothing can be drawn, it raises EmptyError."""
+        count, pager = whole_number(batch_size, "batch_size"), self._population.pager
+        self._gatherer.check_size(count)
+        with self._lock:
+            view = self._look()
+            blocks = pager.before(view)
+            view, (anchors, weights) = self._draw(view, count)
+            batch = self._batch(view, self._derivations.mapped(view), anchors, weights, self._rng)
+            if blocks is not None:
+                pager.after(view, blocks)
+        return batch
+
+    def _skip(self, batch_size: int) -> None:
+        """Go through the draws of `sample`, without gathering."""
+        with self._lock:
+            self._draw(self._look(), batch_size)
+            if self._relabeller:
+                chance.new_key(self._rng)
+
+    def _batch(
+        self, view: View, derived: dict[str, Mapped], anchors: np.ndarray, weights: Any, rng: chance.Generator
+    ) -> Batch:
+        batch = self._gatherer.gather(view, derived, anchors, weights, self._population.pager)
+        if self._relabeller:
+            self._relabeller.relabel(view, chance.generator(chance.new_key(rng)), anchors, batch)
+        return batch
+
+    def update_priorities(self, batch: Mapping[str, Any] | Any, errors: Any) -> None:
+        """Set the priority of each window of a batch, or of each id, to |error| + eps. All or nothing.
+
+        Evicted ids are ignored, and of an id that comes twice the last error counts. Sequences may have an error for
+        each step. With another selection than `Prioritized`, this only checks its arguments.
+        """
+        self._update(*ids_and_errors(batch, errors, self._gatherer.shape))
+
+    def _update(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        with self._lock:
+            if isinstance(self._draws, WeightedDraws):
+                self._draws.update(self._look(), ids, errors)
+
+    def _pin(self, since: int, needs_chance: bool) -> tuple[View, np.ndarray, np.ndarray, dict[str, Mapped], Any]:
+        with self._lock:
+            view, population = self._look(recheck=True), self._population
+            rule, verdicts = since_position(view, self._gatherer.shape, population.verdicts, since)
+            rng = chance.generator(chance.new_key(self._rng)) if needs_chance or self._relabeller else None
+            return view, rule, verdicts, self._derivations.mapped(view), rng
+
+    def sweep(self, batch_size: int, shuffle: bool = False, *, since: int = 0) -> Iterator[Batch]:
+        """Each window that the store holds at this call, once, oldest first. The selection plays no part.
+
+        `since` is an earlier `store.num_added` or `batch.position`: only steps added after it are included.
+        """
+        size = whole_number(batch_size, "batch_size")
+        view, rule, verdicts, derived, rng = self._pin(since, shuffle)
+        anchors = one_pass(view, rule, verdicts, size, rng if shuffle else None)
+        return (self._batch(view, derived, part, None, rng) for part in anchors)
+
+    def all(self, *, since: int = 0) -> Batch:
+        """What `sweep` gives, as one batch. It may have no rows."""
+        view, rule, verdicts, derived, rng = self._pin(since, False)
+        return self._batch(view, derived, every_anchor(view, rule, verdicts), None, rng)
+
+    def wait(self, min_transitions: int = 1, timeout: float | None = None) -> None:
+        """Block until the store holds so many and a window can be drawn. Past `timeout` seconds, raise BusyError."""
+        least = whole_number(min_transitions, "min_transitions", 0)
+        if least > (self._store.capacity or least):
+            raise InvalidError(f"{self._store.path} never holds {least:,}: its capacity is {self._store.capacity:,}")
+        if not wait_until(lambda: len(self._store) >= least and self._can_draw(recheck=True), timeout):
+            held = len(self._store)
+            reason = (
+                f"{self._store.path} holds {held:,} of {least:,} transitions" if held < least else self._why_empty()
+            )
+            raise BusyError(f"after {timeout:g} s, {reason}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """What makes later draws repeat, in JSON's types. Named priorities aren't in it: the store keeps them."""
+        with self._lock:
+            return {"selection": type(self._selection).__name__, "rng": f"{self._rng[0]:x}", **self._draws.state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            rest = dict(state)
+            kind, rng = rest.pop("selection"), np.array([int(rest.pop("rng"), 16)], np.uint64)
+            if kind != type(self._selection).__name__:
+                raise InvalidError(f"this is the state of a {kind} sampler, and this one is {self._selection}")
+            with self._lock:
+                self._draws.load(rest)
+                self._rng = rng
+        except InvalidError:
+            raise
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise InvalidError(f"this is not what Sampler.state_dict() returned ({error!r})") from None
+
+    def _for_worker(self, seed: int) -> "Sampler":
+        """A sampler like this one, with none of its locks or files, and with chances of its own."""
+        mixed = int(chance.generator([int(self._rng[0]), seed])[0])
+        return self._recipe()(seed=mixed)
+
+    def _recipe(self) -> Callable[..., "Sampler"]:
+        given = (self._store, self._selection, self._window)
+        keys = self._gatherer.keys if self._gatherer.is_narrowed else None
+        return functools.partial(Sampler, *given, keys=keys, **self._options)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._selection, Prioritized) and self._selection.name is not None:
+            raise InvalidError("a sampler with named priorities can't be copied, since only one may own the name")
+        return self._recipe(), (), self.state_dict()
+
+    __setstate__ = load_state_dict
+
+    def close(self) -> None:
+        """Give up the name of its priorities. Never needed to keep them."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._derivations.close()
+                self._population.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Sampler of {str(self._store.path)!r}: {self._selection}, {self._window}>"
