@@ -7,11 +7,13 @@ from replaystore.store import snapshots
 from replaystore.store.chunks import chunk_path
 from replaystore.store.errors import InvalidError
 from replaystore.store.files import folder_bytes, whole_blocks
-from replaystore.store.layout import EPISODES, NOTES, State
+from replaystore.store.layout import State
 from replaystore.store.log import Log
+from replaystore.store.metadata import derived_arrays
 from replaystore.store.schema import Array, Schema
 from replaystore.store.syncing import unneeded_chunks
 
+FRAME_CHECKS = 64  # frames are checked against max_bytes each time that they have taken this part of it
 _RECORD_BYTES = 1 << 19  # the commit records and the Zarr metadata
 
 
@@ -30,8 +32,9 @@ def _size(root: Path, array: Array, chunk: int) -> int:
 
 def excess_bytes(log: Log, state: State, ends: State, frame_bytes: int) -> int:
     """By how much the store would pass its cap once it reaches `ends`. What only snapshots hold doesn't count."""
-    total, kept = folder_bytes(log.root) + frame_bytes, snapshots.states(log.control)
-    for array in log.schema.arrays:
+    margin = state.max_bytes // FRAME_CHECKS if log.schema.compressed else 0
+    total, kept = folder_bytes(log.root) + frame_bytes + margin, snapshots.states(log.control)
+    for array in log.schema.arrays + derived_arrays(log.root):
         coming = array.chunks(array.span(state)[1], array.span(ends)[1])
         total += sum(whole_blocks(array.chunk_bytes) for chunk in coming if not _size(log.root, array, chunk))
         if kept:
@@ -42,16 +45,19 @@ def excess_bytes(log: Log, state: State, ends: State, frame_bytes: int) -> int:
     return total - state.max_bytes
 
 
-def tail_that_frees(log: Log, state: State, wanted: int) -> int | None:
-    """The lowest tail at which chunks of `wanted` bytes are unlinked, or None if there is none."""
-    arrays = [array for slot, array in enumerate(log.schema.arrays) if slot not in (EPISODES, NOTES)]
-    ends = sorted(
-        ((chunk + 1) << array.shift, _size(log.root, array, chunk))
-        for array in arrays
-        for chunk in range(state.tail >> array.shift, state.head >> array.shift)
-    )
-    for tail, size in ends:
+def tail_that_frees(log: Log, state: State, wanted: int) -> int:
+    """The lowest tail at which chunks of `wanted` bytes are unlinked. For episodes and notes it is an estimate."""
+    ends = []
+    for array in log.schema.arrays + derived_arrays(log.root):
+        tail, head = array.span(state)
+        for chunk in range(tail >> array.shift, head >> array.shift):
+            rows = -((tail - (chunk + 1 << array.shift)) * (state.head - state.tail) // (head - tail))
+            ends.append((state.tail + rows, _size(log.root, array, chunk)))
+    for tail, size in sorted(ends):
         wanted -= size
-        if wanted <= 0:
+        if wanted <= 0 and tail > state.tail:
             return tail
-    return None
+    raise InvalidError(
+        f"that doesn't fit in max_bytes={state.max_bytes:,} beside the store's priority sets and newest chunks; "
+        "give it a larger max_bytes with resize()"
+    )

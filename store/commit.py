@@ -9,15 +9,23 @@ A commit has three parts:
 3. `_publish` the new state. Its last write is the commit point for readers.
 """
 
+import fcntl
+from collections.abc import Callable
+from functools import cache
+
+from numba import int64
+
 from replaystore.store import layout as at
 from replaystore.store.checksums import LOW, note_check, note_length, row_check, state_check
 from replaystore.store.links import is_deleted
 from replaystore.store.memory import (
     Words,
     address,
+    clear,
     copy,
     episode_record,
     fence,
+    flock,
     header,
     index_row,
     inner,
@@ -31,19 +39,35 @@ from replaystore.store.memory import (
     words,
 )
 
-# A lane is one stream of a writer. LABELS is the address of its next episode's payload, padded to whole words.
-LANE_EPISODE, LANE_ROW, LANE_STEP, LANE_LABELS, LANE_LABEL_BYTES = range(5)
-LANE_WORDS = 5
+# Each array that Python passes costs as much as copying a row, so a commit gets the addresses of two records instead.
+# A context is what all the commits of a process share. LOCK is the commit lock's descriptor.
+LIVE_AT, TABLE_AT, LOCK, PID, TOKEN = range(5)
+CONTEXT_WORDS = 5
+
+# A request says what to commit. STAYS_OPEN is 0 for whole episodes. `_plan` puts the resulting heads in the last three.
+LANES_AT, STEPS_AT, SOURCES_AT, NUM_STEPS, COUNTER, STAYS_OPEN, ROW_END, EPISODE_END, NOTE_END = range(9)
+REQUEST_WORDS = 9
+
+# A lane is one stream. LABELS is the address of its next episode's payload, padded to whole words; RETURN is a float64.
+LANE_EPISODE, LANE_ROW, LANE_STEP, LANE_LABELS, LANE_LABEL_BYTES, LANE_RETURN = range(6)
+LANE_WORDS = 6
 NOT_RESET, NOT_STARTED = -2, -1  # in LANE_EPISODE
 
-# A step to commit. `plan_steps` fills in the last two, and `commit_steps` turns STEP_ROW into the transition's id.
-STEP_LANE, STEP_VALUE, STEP_FLAGS, STEP_RESTARTS, STEP_ROW = range(5)
-STEP_WORDS = 5
+# COUNT consecutive steps of a lane, from VALUE on in the sources; the last one gets the FLAGS. A request has each lane
+# once at most. `_plan` fills in RESTARTS and ROW, and the commit turns ROW into the id of the last transition.
+STEP_LANE, STEP_VALUE, STEP_COUNT, STEP_FLAGS, STEP_RESTARTS, STEP_ROW = range(6)
+STEP_WORDS = 6
 
-# For each array that a row's checksum covers: the address of the steps' values, and of each lane's latest row.
-VALUES, LATEST = range(2)
+# For each array: the addresses of the steps' values and of each lane's latest row (0 for zeros), and the last value
+# that there is. That one stands in for a final observation that is lacking.
+VALUES, LATEST, LAST_VALUE = range(3)
+SOURCE_WORDS = 3
 
-DONE, UNSETTLED, NO_ROOM, NOT_OWNER, DAMAGED = range(5)
+DONE, LOCKED, UNSETTLED, NO_ROOM, NOT_OWNER, DAMAGED = range(6)
+TAKE_LOCK, HAS_LOCK, PLAN_ONLY, HAS_PLAN = range(4)  # how far `commit_steps` goes, and how far its caller has got
+
+_TRY_LOCK, _UNLOCK = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_UN
+_LOCK_TRIES = 16  # another writer's step takes about as long as five of them
 
 
 @view
@@ -106,18 +130,20 @@ def _apply_note(live: Words, table: Words, state: Words) -> int:
         live[at.LOW_EPISODE] = min(live[at.LOW_EPISODE], episode)
         record = episode_record(table, episode)
         if episode == state[at.EPISODE_HEAD]:
-            record[at.FIRST_ROW], record[at.FIRST_NOTE] = state[at.HEAD], position
+            record[at.FIRST_ROW], record[at.FIRST_NOTE] = note_word(table, position + at.NOTE_ROW)[0], position
             state[at.EPISODE_HEAD] += 1
         if position >= record[at.LAST_NOTE]:
-            record[at.WRITER], record[at.LAST_NOTE] = max(status, 0), position
+            record[at.LAST_NOTE] = position
+            fence()
+            record[at.WRITER] = max(status, 0)
         if status == at.DELETED:
             record[at.DELETED_AT] = position
             state[at.HELD] -= note_word(table, position + at.NOTE_DROPS)[0]
             state[at.DELETED_BELOW] = state[at.HEAD]
-        elif status < 0 and not record[at.ENDED_AT]:
-            record[at.ENDING] = -status
-            fence()
+        elif status < 0 and (not record[at.ENDED_AT] or record[at.ENDED_AT] == position):
             record[at.ENDED_AT] = position
+            fence()
+            record[at.ENDING] = -status
     return info
 
 
@@ -138,7 +164,8 @@ def _apply_row(live: Words, table: Words, state: Words) -> int:
     state[at.CHAIN] = fields[at.CHECK] & LOW
     if state[at.TAIL] <= fields[at.PREV] < row:
         live[at.LOW_ROW] = min(live[at.LOW_ROW], fields[at.PREV])
-        index_row(table, fields[at.PREV])[at.NEXT] = row
+        if index_row(table, fields[at.PREV])[at.NEXT] != row:  # so that a replay copies no page that it needn't
+            index_row(table, fields[at.PREV])[at.NEXT] = row
         state[at.HELD] += 1
         state[at.ADDED] += 1
         _count(live, state, (fields[at.INFO] >> at.COUNTER_SHIFT) & (at.COUNTERS - 1))
@@ -165,196 +192,155 @@ def _apply(live: Words, table: Words, state: Words, head: int, note_head: int) -
             _evict(table, state, 0)
 
 
-@inner
-def _append_note(table: Words, position: int, fields: tuple[int, ...], payload: int, chain: int) -> int:
-    """`fields` is the header after NOTE_CHECK. Returns the new chain."""
+@small
+def _append_first_note(table: Words, position: int, lane: Words, info: int, status: int, chain: int) -> int:
+    """Returns the new chain."""
+    fields = (info, lane[LANE_LABEL_BYTES], lane[LANE_ROW], lane[LANE_EPISODE], status, 0)
     for k in range(at.NOTE_WORDS - 1):
         note_word(table, position + 1 + k)[0] = fields[k]
-    for k in range(note_length(table, position) - at.NOTE_WORDS):
-        note_word(table, position + at.NOTE_WORDS + k)[0] = words(payload + 8 * k, 1)[0]
+    for k in range((lane[LANE_LABEL_BYTES] + 7) >> 3):
+        note_word(table, position + at.NOTE_WORDS + k)[0] = words(lane[LANE_LABELS] + 8 * k, 1)[0]
     check = note_check(table, position, chain)
     note_word(table, position + at.NOTE_CHECK)[0] = check
     return check & LOW
 
 
 @inner
-def _append_row(
-    table: Words, row: int, fields: tuple[int, ...], sources: Words, which: int, value: int, chain: int
-) -> int:
-    """`fields` is the index row before CHECK. Returns the new chain."""
+def _append_row(table: Words, lane: Words, previous: int, info: int, sources: int, value: int, chain: int) -> int:
+    """Write the lane's row. Without a `previous` one, `value` picks among the latest rows. Returns the new chain."""
+    row = lane[LANE_ROW]
     for array in range(at.REWARDS, table[0]):
-        width = header(table, array)[at.WIDTH]
-        copy(address(table, array, row), sources[array, which] + value * width, width)
-    target = index_row(table, row)
-    for k in range(at.CHECK):
-        target[k] = fields[k]
-    target[at.CHECK] = row_check(table, row, chain)
-    return target[at.CHECK] & LOW
+        source, width = words(sources + 8 * SOURCE_WORDS * array, SOURCE_WORDS), header(table, array)[at.WIDTH]
+        if array == at.RETURNS:
+            words(address(table, array, row), 1)[0] = lane[LANE_RETURN]
+        elif previous != at.NO_ROW:
+            copy(address(table, array, row), source[VALUES] + min(value, source[LAST_VALUE]) * width, width)
+        elif source[LATEST]:
+            copy(address(table, array, row), source[LATEST] + value * width, width)
+        else:
+            clear(address(table, array, row), width)
+    fields = index_row(table, row)
+    fields[at.EPISODE], fields[at.STEP], fields[at.PREV] = lane[LANE_EPISODE], lane[LANE_STEP], previous
+    fields[at.NEXT], fields[at.INFO] = 0, info
+    fields[at.CHECK] = row_check(table, row, chain)
+    return fields[at.CHECK] & LOW
 
 
-@small
-def _has_room(table: Words, head: int, episode_head: int, note_head: int) -> bool:
+@inner
+def _has_room(table: Words, request: Words) -> bool:
     for array in range(table[0]):
-        end = episode_head if array == at.EPISODES else note_head if array == at.NOTES else head
+        end = request[EPISODE_END if array == at.EPISODES else NOTE_END if array == at.NOTES else ROW_END]
         if end > header(table, array)[at.STOP]:
             return False
     return True
 
 
-@inner
-def _plan(live: Words, table: Words, lanes: Words, steps: Words, token: int, ends: Words) -> int:
+@small
+def _plan(live: Words, table: Words, request: Words, token: int) -> int:
+    """Give each step its first row, and find the heads that would result."""
     state = _slot(live, live[at.CURRENT])
     if live[at.PENDING]:
         return UNSETTLED
     if state[at.SEQUENCE] != live[at.CURRENT] or state[at.STATE_WORDS] != state_check(state):
         return DAMAGED
-    ends[0], ends[1], ends[2] = state[at.HEAD], state[at.EPISODE_HEAD], state[at.NOTE_HEAD]
-    mapped = _has_room(table, ends[0], ends[1], ends[2])
-    tail = _evicted(table, state, _excess(state, len(steps)), 0)[0] if mapped else state[at.TAIL]
-    for k in range(len(steps)):
-        lane, restarts = lanes[steps[k, STEP_LANE]], False
-        if k == 0 or steps[k, STEP_LANE] != steps[k - 1, STEP_LANE]:
-            episode = lane[LANE_EPISODE]
-            if episode == NOT_STARTED:
-                ends[1] += 1
-                ends[2] += at.NOTE_WORDS + ((lane[LANE_LABEL_BYTES] + 7) >> 3)
-            elif not state[at.EPISODE_TAIL] <= episode < state[at.EPISODE_HEAD] or (mapped and episode_record(table, episode)[at.WRITER] != token):
-                return NOT_OWNER
-            # A slow writer's last observation is written again if it is evicted by now, or by this very commit.
-            restarts = episode == NOT_STARTED or lane[LANE_ROW] < tail
-        steps[k, STEP_RESTARTS], steps[k, STEP_ROW] = restarts, ends[0] + restarts
-        ends[0] += 1 + restarts
-    return DONE if _has_room(table, ends[0], ends[1], ends[2]) else NO_ROOM
+    request[ROW_END], request[EPISODE_END] = state[at.HEAD], state[at.EPISODE_HEAD]
+    request[NOTE_END] = state[at.NOTE_HEAD]
+    mapped, tail = _has_room(table, request), state[at.TAIL]
+    if mapped and request[STAYS_OPEN]:
+        tail = _evicted(table, state, _excess(state, request[NUM_STEPS]), tail)[0]
+    for k in range(request[NUM_STEPS]):
+        step = words(request[STEPS_AT] + 8 * STEP_WORDS * k, STEP_WORDS)
+        lane = words(request[LANES_AT] + 8 * LANE_WORDS * step[STEP_LANE], LANE_WORDS)
+        episode = lane[LANE_EPISODE]
+        known = state[at.EPISODE_TAIL] <= episode < state[at.EPISODE_HEAD]
+        if episode == NOT_STARTED:
+            request[EPISODE_END] += 1
+            request[NOTE_END] += at.NOTE_WORDS + ((lane[LANE_LABEL_BYTES] + 7) >> 3)
+        elif not known or (mapped and episode_record(table, episode)[at.WRITER] != token):
+            return NOT_OWNER
+        # A slow writer's last observation is written again if it is evicted by now, or by this very commit.
+        step[STEP_RESTARTS] = episode == NOT_STARTED or lane[LANE_ROW] < tail
+        step[STEP_ROW] = request[ROW_END] + step[STEP_RESTARTS]
+        request[ROW_END] = step[STEP_ROW] + step[STEP_COUNT]
+    return DONE if _has_room(table, request) else NO_ROOM
 
 
-@kernel
-def plan_steps(live: Words, table: Words, lanes: Words, steps: Words, token: int, ends: Words) -> int:
-    """Give each step its row, and put the heads of rows, episodes and notes that would result in `ends`."""
-    return _plan(live, table, lanes, steps, token, ends)
-
-
-@kernel
-def commit_steps(
-    live: Words, table: Words, lanes: Words, steps: Words, sources: Words, token: int, counter: int, status: int,
-    planned: int, ends: Words,
-) -> int:  # fmt: skip
-    """Commit all the steps or none. One lane's steps must be adjacent. `status` goes in new episodes' notes.
-
-    `planned` says that the caller has run `plan_steps` under this same hold of the lock.
-    """
-    outcome = DONE if planned else _plan(live, table, lanes, steps, token, ends)
-    if outcome != DONE:
-        return outcome
-    live[at.PENDING] = 1
-    fence()
-    state = _draft(live)
+@small
+def _append(table: Words, state: Words, request: Words, token: int) -> None:
+    """Write the planned notes and rows past the heads, and move the lanes on."""
     chain, episode_head, note_head = state[at.CHAIN], state[at.EPISODE_HEAD], state[at.NOTE_HEAD]
-    stamp = state[at.EPOCH] << at.EPOCH_SHIFT
-    for k in range(len(steps)):
-        step = steps[k]
-        number, value, row = step[STEP_LANE], step[STEP_VALUE], step[STEP_ROW]
-        lane = lanes[number]
-        if lane[LANE_EPISODE] == NOT_STARTED:
-            fields = (stamp, lane[LANE_LABEL_BYTES], row - 1, episode_head, status, 0)
-            chain = _append_note(table, note_head, fields, lane[LANE_LABELS], chain)
-            lane[LANE_EPISODE], lane[LANE_STEP] = episode_head, 0
-            episode_head, note_head = episode_head + 1, note_head + note_length(table, note_head)
+    stamp, sources = state[at.EPOCH] << at.EPOCH_SHIFT, request[SOURCES_AT]
+    rewards = words(sources + 8 * SOURCE_WORDS * at.REWARDS, SOURCE_WORDS)[VALUES]
+    for k in range(request[NUM_STEPS]):
+        step = words(request[STEPS_AT] + 8 * STEP_WORDS * k, STEP_WORDS)
+        number, value, count, first = step[STEP_LANE], step[STEP_VALUE], step[STEP_COUNT], step[STEP_ROW]
+        lane = words(request[LANES_AT] + 8 * LANE_WORDS * number, LANE_WORDS)
         if step[STEP_RESTARTS]:
-            lane[LANE_ROW] = row - 1
-            first = (lane[LANE_EPISODE], lane[LANE_STEP], at.NO_ROW, 0, stamp)
-            chain = _append_row(table, row - 1, first, sources, LATEST, number, chain)
+            lane[LANE_ROW] = first - 1
+            if lane[LANE_EPISODE] == NOT_STARTED:
+                lane[LANE_EPISODE], lane[LANE_STEP], lane[LANE_RETURN] = episode_head, 0, 0
+                chain = _append_first_note(table, note_head, lane, stamp, token * request[STAYS_OPEN], chain)
+                episode_head, note_head = episode_head + 1, note_head + note_length(table, note_head)
+            chain = _append_row(table, lane, at.NO_ROW, stamp, sources, number, chain)
 
-        total = reals(sources[at.RETURNS, LATEST] + 8 * number, 1)
-        total[0] += reals(sources[at.REWARDS, VALUES] + 8 * value, 1)[0]
-        reals(sources[at.RETURNS, VALUES] + 8 * value, 1)[0] = total[0]
-        info = stamp | counter << at.COUNTER_SHIFT | step[STEP_FLAGS] | (at.ENDS_COMMIT if k == len(steps) - 1 else 0)
-        reached = (lane[LANE_EPISODE], lane[LANE_STEP] + 1, lane[LANE_ROW], 0, info)
-        chain = _append_row(table, row, reached, sources, VALUES, value, chain)
+        info, previous = stamp | request[COUNTER] << at.COUNTER_SHIFT, lane[LANE_ROW]
+        for done in range(count):
+            if done == count - 1:
+                info |= step[STEP_FLAGS] | (at.ENDS_COMMIT if k == request[NUM_STEPS] - 1 else 0)
+            previous, lane[LANE_ROW], lane[LANE_STEP] = lane[LANE_ROW], first + done, lane[LANE_STEP] + 1
+            reals(start_of(lane) + 8 * LANE_RETURN, 1)[0] += reals(rewards + 8 * (value + done), 1)[0]
+            chain = _append_row(table, lane, previous, info, sources, value + done, chain)
+        step[STEP_ROW] = state[at.EPOCH] << at.ROW_BITS | previous
 
-        step[STEP_ROW] = state[at.EPOCH] << at.ROW_BITS | lane[LANE_ROW]
-        lane[LANE_ROW], lane[LANE_STEP] = row, lane[LANE_STEP] + 1
-        if step[STEP_FLAGS] & at.ENDED:
+        if step[STEP_FLAGS] & at.ENDED or not request[STAYS_OPEN]:
             lane[LANE_EPISODE] = NOT_RESET
-        elif k == len(steps) - 1 or steps[k + 1, STEP_LANE] != number:
-            for array in range(at.REWARDS, table[0]):
-                width = header(table, array)[at.WIDTH]
-                copy(sources[array, LATEST] + number * width, sources[array, VALUES] + value * width, width)
-    _apply(live, table, state, ends[0], note_head)
-    _publish(live, state)
-    return DONE
+            continue
+        for array in range(at.REWARDS, table[0]):
+            source, width = words(sources + 8 * SOURCE_WORDS * array, SOURCE_WORDS), header(table, array)[at.WIDTH]
+            if array != at.RETURNS:
+                copy(source[LATEST] + number * width, source[VALUES] + value * width, width)
 
 
 @kernel
-def commit_notes(live: Words, table: Words, notes: Words) -> None:
-    """Commit notes without rows. They lie back to back in `notes`, and the caller has made room for them."""
-    live[at.PENDING] = 1
-    fence()
-    state = _draft(live)
-    chain, k = state[at.CHAIN], 0
-    while k < len(notes):
-        size = notes[k + at.NOTE_SIZE]
-        following = k + at.NOTE_WORDS + ((size + 7) >> 3)
-        info = notes[k + at.NOTE_INFO] | state[at.EPOCH] << at.EPOCH_SHIFT
-        info |= at.ENDS_COMMIT if following == len(notes) else 0
-        episode, status, drops = notes[k + at.NOTE_EPISODE], notes[k + at.NOTE_STATUS], notes[k + at.NOTE_DROPS]
-        fields = (info, size, state[at.HEAD], episode, status, drops)
-        chain = _append_note(table, state[at.NOTE_HEAD] + k, fields, start_of(notes) + 8 * (k + at.NOTE_WORDS), chain)
-        k = following
-    _apply(live, table, state, state[at.HEAD], state[at.NOTE_HEAD] + len(notes))
-    _publish(live, state)
+def commit_steps(context_at: int, request_at: int, stage: int) -> int:
+    """Commit all of a request or none of it. The caller keeps the other threads of its process out."""
+    context, request = words(context_at, CONTEXT_WORDS), words(request_at, REQUEST_WORDS)
+    live, table = words(context[LIVE_AT], at.LIVE_WORDS), words(context[TABLE_AT], 1)
+    if stage == TAKE_LOCK:
+        tries = 0
+        while flock(context[LOCK], _TRY_LOCK):
+            tries += 1
+            if tries == _LOCK_TRIES:
+                return LOCKED
+        live[at.COMMIT_PID] = context[PID]
+    outcome = DONE if stage == HAS_PLAN else _plan(live, table, request, context[TOKEN])
+    if outcome == DONE and stage != PLAN_ONLY:
+        live[at.PENDING] = 1
+        fence()
+        state = _draft(live)
+        _append(table, state, request, context[TOKEN])
+        _apply(live, table, state, request[ROW_END], request[NOTE_END])
+        _publish(live, state)
+    if stage == TAKE_LOCK:
+        flock(context[LOCK], _UNLOCK)
+    return outcome
 
 
 @kernel
 def replay(live: Words, table: Words, head: int, note_head: int) -> None:
-    """Apply and publish whole commits that were appended up to these heads, but not published."""
+    """Apply and publish whole commits that were appended up to these heads."""
     state = _draft(live)
     _apply(live, table, state, head, note_head)
     _publish(live, state)
 
 
-@small
-def _note_follows(table: Words, position: int, row: int, chain: int, epoch: int) -> bool:
-    room = header(table, at.NOTES)[at.STOP] - position - at.NOTE_WORDS
-    return (
-        room >= 0
-        and 0 <= note_word(table, position + at.NOTE_SIZE)[0] <= 8 * room
-        and note_word(table, position + at.NOTE_ROW)[0] == row
-        and note_word(table, position + at.NOTE_INFO)[0] >> at.EPOCH_SHIFT == epoch
-        and note_word(table, position + at.NOTE_CHECK)[0] == note_check(table, position, chain)
-    )
+# Compiling takes seconds, so it must never happen under a lock.
+@cache
+def compile_commit() -> Callable[[int, int, int], int]:
+    """Returns `commit_steps` without the dispatch on its arguments' types."""
+    return commit_steps.compile((int64, int64, int64))
 
 
-@kernel
-def find_commits(table: Words, state: Words, row_limit: int, ends: Words) -> None:
-    """Put in `ends` the heads after the last whole commit that follows on from `state`, below `row_limit`."""
-    row, episode, position, chain = state[at.HEAD], state[at.EPISODE_HEAD], state[at.NOTE_HEAD], state[at.CHAIN]
-    ends[0], ends[1], ends[2] = row, episode, position
-    while True:
-        if _note_follows(table, position, row, chain, state[at.EPOCH]):
-            info, check = note_word(table, position + at.NOTE_INFO)[0], note_word(table, position + at.NOTE_CHECK)[0]
-            episode += not info & at.BOUNDS and note_word(table, position + at.NOTE_EPISODE)[0] == episode
-            position += note_length(table, position)
-        elif row < row_limit:
-            info, check = index_row(table, row)[at.INFO], index_row(table, row)[at.CHECK]
-            if info >> at.EPOCH_SHIFT != state[at.EPOCH] or check != row_check(table, row, chain):
-                return
-            row += 1
-        else:
-            return
-        if episode > header(table, at.EPISODES)[at.STOP]:
-            return
-        chain = check & LOW
-        if info & at.ENDS_COMMIT:
-            ends[0], ends[1], ends[2] = row, episode, position
-
-
-def compile_kernels() -> None:
-    """Compile, or load from the cache, so that it never happens under a lock."""
-    from numba import int64
-
-    flat, grid = int64[::1], int64[:, ::1]
-    plan_steps.compile((flat, flat, grid, grid, int64, flat))
-    commit_steps.compile((flat, flat, grid, grid, grid, int64, int64, int64, int64, flat))
-    commit_notes.compile((flat, flat, flat))
-    replay.compile((flat, flat, int64, int64))
-    find_commits.compile((flat, flat, int64, flat))
+@cache
+def compile_replay() -> None:
+    replay.compile((int64[::1], int64[::1], int64, int64))

@@ -26,8 +26,8 @@ SALVAGE = "`replaystore repair` copies what is sound into a new store"
 class Live:
     """The words of `control/live`, or a private stand-in for them."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
+    def __init__(self, array: np.ndarray, file: os.stat_result | None = None) -> None:
+        self.array, self.file = array, file
         self.words = memoryview(array)  # type: ignore[arg-type]
         self._bytes = self.words.cast("B")
 
@@ -36,7 +36,7 @@ class Live:
         mapping = Mapping(path, 8 * at.LIVE_WORDS, access) if path.exists() else None
         if mapping is None or mapping.file_size < mapping.size:
             raise DamagedError(f"{path} is missing or too short; {SALVAGE}")
-        return cls(mapping.array(np.int64))
+        return cls(mapping.array(np.int64), mapping.file)
 
     @classmethod
     def private(cls, state: State, counters: np.ndarray) -> "Live":
@@ -86,14 +86,20 @@ class Durable(NamedTuple):
     state: State
     counters: np.ndarray
     in_use: bool  # somebody may have committed beyond `state`
-    origin: int  # the inode of the file that this was written to, which tells a copy of the store from the store
+    copied: bool  # it was written to a file with another inode, so this is a copy of the store
 
-    def encode(self) -> bytes:
-        words = np.zeros(_DURABLE_BYTES // 8, np.int64)
-        words[: _ORIGIN + 1] = (*self.state, self.in_use, self.origin)
-        words[_DURABLE_HEADER_WORDS:] = self.counters
-        words[_DURABLE_CHECK] = zlib.crc32(words.data)
-        return words.tobytes()
+
+def is_possible(state: State) -> bool:
+    """Kernels trust a state's ranges."""
+    return (
+        all(type(word) is int and 0 <= word <= 1 << 62 for word in state)
+        and state.tail <= state.head <= at.ROW_MASK
+        and state.episode_tail <= state.episode_head <= state.head
+        and at.FIRST_NOTE_POSITION <= state.note_tail <= state.note_head <= at.ROW_MASK
+        and state.held <= state.head - state.tail
+        and state.epoch <= at.MAX_EPOCH
+        and state.counter < at.COUNTERS
+    )
 
 
 def durable_slots(path: Path) -> list[Durable | None]:
@@ -103,23 +109,27 @@ def durable_slots(path: Path) -> list[Durable | None]:
     for number in range(min(len(content) // _DURABLE_BYTES, 2)):
         words = np.frombuffer(content, np.int64, _DURABLE_BYTES // 8, number * _DURABLE_BYTES).copy()
         check, words[_DURABLE_CHECK] = words[_DURABLE_CHECK], 0
-        if check == zlib.crc32(words.data):
-            state = State(*words[: at.STATE_WORDS].tolist())
-            slots[number] = Durable(state, words[_DURABLE_HEADER_WORDS:], bool(words[_IN_USE]), int(words[_ORIGIN]))
+        if check == zlib.crc32(words.data) and is_possible(state := State(*words[: at.STATE_WORDS].tolist())):
+            copied = int(words[_ORIGIN]) != _origin_of(path)
+            slots[number] = Durable(state, words[_DURABLE_HEADER_WORDS:], bool(words[_IN_USE]), copied)
     return slots
 
 
 def read_durable(path: Path) -> Durable:
-    sound = [slot for slot in durable_slots(path) if slot is not None]
-    if not sound:
-        raise DamagedError(f"{path} is missing or damaged; {SALVAGE}")
-    newest = max(sound, key=lambda slot: slot.state.sequence)
-    return newest._replace(in_use=any(slot.in_use for slot in sound))
+    for _ in range(3):  # a slow read can meet a sync's write in each of the copies
+        if sound := [slot for slot in durable_slots(path) if slot is not None]:
+            newest = max(sound, key=lambda slot: slot.state.sequence)
+            return newest._replace(in_use=any(slot.in_use for slot in sound))
+    raise DamagedError(f"{path} is missing or damaged; {SALVAGE}")
 
 
 def write_durable(path: Path, state: State, counters: np.ndarray, *, in_use: bool) -> None:
     """Overwrite the two copies in turn, in place: one is always whole, and a full disk can't stop it."""
-    record = Durable(state, counters, in_use, origin_of(path)).encode()
+    words = np.zeros(_DURABLE_BYTES // 8, np.int64)
+    words[: _ORIGIN + 1] = (*state, in_use, _origin_of(path))
+    words[_DURABLE_HEADER_WORDS:] = counters
+    words[_DURABLE_CHECK] = zlib.crc32(words.data)
+    record = words.tobytes()
     order = (1, 0) if durable_slots(path)[1] is None else (0, 1)
     with opened(path, os.O_WRONLY) as descriptor:
         for number in order:
@@ -127,7 +137,7 @@ def write_durable(path: Path, state: State, counters: np.ndarray, *, in_use: boo
             flush(descriptor)
 
 
-def origin_of(path: Path) -> int:
+def _origin_of(path: Path) -> int:
     return path.stat().st_ino & at.NOTHING_LOW
 
 

@@ -26,7 +26,9 @@ def create(root: Path, schema: Schema, state: State) -> None:
     draft = root.with_name(f".{root.name}.new")
     with disk_errors(root):
         while is_vacant(root):
-            draft.mkdir(parents=True, exist_ok=True)
+            root.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # `exist_ok` would look again, and it may be renamed by then
+                draft.mkdir()
             lock = FileLock(draft, create=False)
             try:
                 if not lock.acquire(TIMEOUT):

@@ -92,6 +92,13 @@ def reserve(descriptor: int, size: int) -> None:
         os.posix_fallocate(descriptor, 0, size)
 
 
+def fill_holes(path: Path) -> None:
+    """Copying tools turn runs of zeros into holes. macOS's file system copies on write, so nothing would help there."""
+    if sys.platform != "darwin":
+        with opened(path, os.O_RDWR) as descriptor:
+            os.posix_fallocate(descriptor, 0, os.fstat(descriptor).st_size)
+
+
 def folder_bytes(folder: Path) -> int:
     """The space that the files below a folder take. They may come and go meanwhile."""
     total = 0

@@ -25,19 +25,19 @@ def encode(array: Array, frame: np.ndarray) -> bytes:
     return blosc.compress(np.ascontiguousarray(frame), array.codec.encode(), _LEVELS[array.codec], shuffle)
 
 
-def append(root: Path, array: Array, frames: list[tuple[int, bytes]]) -> None:
-    """Write the frames of consecutive uncommitted rows. The caller holds the commit lock."""
-    for chunk in array.chunks(frames[0][0], frames[-1][0] + 1):
+def append(root: Path, array: Array, row: int, frames: list[bytes]) -> None:
+    """Write the frames of uncommitted rows from this one on. The caller holds the commit lock."""
+    for chunk in array.chunks(row, row + len(frames)):
         first = chunk << array.shift
-        inside = frames[max(first - frames[0][0], 0) : first + array.chunk_rows - frames[0][0]]
+        inside = frames[max(first - row, 0) : first + array.chunk_rows - row]
         with opened(chunk_path(root, array, chunk), os.O_WRONLY) as shard:
             offset = end = os.lseek(shard, 0, os.SEEK_END)
             entries = []
-            for _, frame in inside:
+            for frame in inside:
                 entries.append(_ENTRY.pack(end, len(frame)))
                 end += len(frame)
-            write_at(shard, b"".join([frame for _, frame in inside]), offset)
-            write_at(shard, b"".join(entries), (inside[0][0] - first) * SHARD_ENTRY_BYTES)
+            write_at(shard, b"".join(inside), offset)
+            write_at(shard, b"".join(entries), max(row - first, 0) * SHARD_ENTRY_BYTES)
 
 
 def discard_from(root: Path, array: Array, chunk: int, head: int) -> None:
@@ -81,8 +81,11 @@ class FrameReader:
         return frame if zlib.crc32(frame) == checksum else None
 
     def first_unsound(self, start: int, stop: int) -> int:
-        checksums = self._chunks.read(self._column.slot, start, stop).tolist()
-        return next((row for row, crc in enumerate(checksums, start) if self.stored(row, crc) is None), stop)
+        for first, checksums in self._chunks.blocks(self._column.slot, start, stop):
+            for row, checksum in enumerate(checksums.tolist(), first):
+                if self.stored(row, checksum) is None:
+                    return row
+        return stop
 
     def read(self, rows: np.ndarray, checksums: np.ndarray) -> np.ndarray:
         """The frames of `rows`, zeros where a row is negative. A row that is named twice is decoded once."""

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from replaystore.store import commit, frames
 from replaystore.store import layout as at
 from replaystore.store.errors import InvalidError
 from replaystore.store.mapping import address_of
-from replaystore.store.schema import Column, Schema
+from replaystore.store.schema import Array, Column, Schema
 from replaystore.store.spaces import flatten
+
+Which = int | np.ndarray
 
 
 def step_parts(schema: Schema, obs: Any, action: Any, extras: Mapping[str, Any] | None) -> list[Any]:
@@ -25,90 +28,100 @@ def step_parts(schema: Schema, obs: Any, action: Any, extras: Mapping[str, Any] 
     return parts
 
 
-class Lanes:
-    """What `commit_steps` reads: the steps' values, and each lane's latest row, in case it has to be written again.
+@cache
+def blank_frame(array: Array) -> bytes:
+    """What an episode's first row has for an action or an extra."""
+    return frames.encode(array, np.zeros(array.shape, array.dtype))
 
-    `values` and `latest` are lists by column. `values` has a row for each step of the largest commit.
+
+class Lanes:
+    """A request for `commit_steps`: a step's values for each lane, and its latest row, in case that is written again.
+
+    `values` is a list by column. The first `words[NUM_STEPS]` rows of `steps` say which lanes take a step.
     """
 
-    def __init__(self, schema: Schema, count: int, values: Sequence[np.ndarray], rewards: np.ndarray, counter: int):
-        self.schema, self.values, self.rewards, self.counter = schema, values, rewards, counter
+    def __init__(self, schema: Schema, count: int, counter: int) -> None:
+        self.schema = schema
+        self.values = [np.zeros((count, *column.values.shape), column.values.dtype) for column in schema.columns]
+        self.rewards = np.zeros(count)
         self.lanes = np.zeros((count, commit.LANE_WORDS), np.int64)
         self.lanes[:, commit.LANE_EPISODE] = commit.NOT_RESET
-        self.ends = np.zeros(3, np.int64)
-        self.labels: list[np.ndarray | None] = [None] * count  # keeps alive what LANE_LABELS points to
+        self.steps = np.zeros((count, commit.STEP_WORDS), np.int64)
+        self.steps[:, commit.STEP_COUNT] = 1
+        self._labels: list[np.ndarray | None] = [None] * count  # keeps alive what LANE_LABELS points to
 
-        self._latest = [np.zeros((count, *array.shape), array.dtype) for array in schema.fixed[at.REWARDS :]]
-        self._steps = [rewards, np.empty_like(rewards)] + [
-            np.zeros(len(rewards), np.uint32) if column.compressed else array
-            for column, array in zip(schema.columns, values, strict=True)
+        self._fixed = [
+            np.zeros(count, np.uint32) if column.compressed else values
+            for column, values in zip(schema.columns, self.values, strict=True)
         ]
-        self.sources = np.zeros((len(schema.fixed), 2), np.int64)
-        self.sources[at.REWARDS :] = [
-            (address_of(step), address_of(latest)) for step, latest in zip(self._steps, self._latest, strict=True)
-        ]
-        self.frames = Frames(self) if schema.compressed else None
+        self._latest, self._latest_rewards = [np.zeros_like(values) for values in self._fixed], np.zeros(count)
+        self._sources = np.zeros((len(schema.fixed), commit.SOURCE_WORDS), np.int64)
+        self._sources[at.REWARDS] = address_of(self.rewards), address_of(self._latest_rewards), count - 1
+        for column, values, latest in zip(schema.columns, self._fixed, self._latest, strict=True):
+            self._sources[column.slot] = address_of(values), address_of(latest), count - 1
+        places = map(address_of, (self.lanes, self.steps, self._sources))
+        self.words = np.array([*places, count, counter, 1, 0, 0, 0], np.int64)
+        self.address = address_of(self.words)
 
-    def fixed(self, column: Column) -> tuple[np.ndarray, np.ndarray]:
-        return self._steps[column.slot - at.REWARDS], self._latest[column.slot - at.REWARDS]
+        self.has_frames = bool(schema.compressed)
+        self._latest_frames = {column.slot: [b""] * count for column in schema.compressed}
+        self._encoded: list[tuple[Column, list[bytes]]] = []
 
     def set_labels(self, which: Sequence[int], payload: bytes) -> None:
         padded = np.frombuffer(payload + bytes(8 - len(payload) % 8), np.int64)
-        self.lanes[which, commit.LANE_LABELS :] = address_of(padded), len(payload)
+        place = address_of(padded)
         for lane in which:
-            self.labels[lane] = padded
+            self.lanes[lane, commit.LANE_LABELS], self.lanes[lane, commit.LANE_LABEL_BYTES] = place, len(payload)
+            self._labels[lane] = padded
 
-    def begin(self, which: np.ndarray, obs: Sequence[np.ndarray]) -> None:
-        """Stage the first observations of new episodes: one row of `obs` for each lane in `which`."""
-        zeros = [np.zeros((1, *column.values.shape), column.values.dtype) for column in self.schema.columns[len(obs) :]]
-        self.restore(which, [*obs, *zeros], 0.0, 0.0)
+    def begin(self, which: Which, obs: Sequence[np.ndarray]) -> None:
+        """Stage the first observations of new episodes: one value of `obs` for each lane in `which`."""
+        self._set_latest(which, obs, 0.0)
         self.lanes[which, commit.LANE_EPISODE] = commit.NOT_STARTED
 
-    def restore(self, which: np.ndarray, row: Sequence[np.ndarray], reward: float, total: float) -> None:
-        self._latest[0][which], self._latest[1][which] = reward, total
-        for column, value in zip(self.schema.columns, row, strict=True):
-            if self.frames and column.compressed:
-                self.frames.restore(column, which, value)
-            else:
-                self.fixed(column)[1][which] = value
+    def restore(self, lane: int, place: tuple[int, int, int], row: Sequence[Any], reward: float, total: float) -> None:
+        """Put a lane on the (episode, row, step) that has these values."""
+        self._set_latest(lane, row, reward)
+        self.lanes.view(np.float64)[lane, commit.LANE_RETURN] = total
+        self.lanes[lane, : commit.LANE_LABELS] = place
 
+    def _set_latest(self, which: Which, row: Sequence[np.ndarray], reward: float) -> None:
+        """Columns that `row` doesn't reach get zeros."""
+        self._latest_rewards[which] = reward
+        for place, column in enumerate(self.schema.columns):
+            if not column.compressed:
+                self._latest[place][which] = row[place] if place < len(row) else 0
+                continue
+            lanes, array = np.atleast_1d(which).tolist(), column.values
+            values = row[place].reshape(-1, *array.shape) if place < len(row) else None
+            for number, lane in enumerate(lanes):
+                frame = blank_frame(array) if values is None else frames.encode(array, values[number])
+                self._latest_frames[column.slot][lane] = frame
 
-class Frames:
-    """The compressed side of `Lanes`. Frames are encoded before the commit lock is taken."""
+    def _taking(self) -> list[list[int]]:
+        return self.steps[: self.words[commit.NUM_STEPS]].tolist()
 
-    def __init__(self, lanes: Lanes) -> None:
-        self._columns = lanes.schema.compressed
-        self._values = {column: lanes.values[column.slot - at.FIRST_LEAF] for column in self._columns}
-        self._checksums = {column: lanes.fixed(column) for column in self._columns}
-        self._latest = {column: [b""] * len(lanes.lanes) for column in self._columns}
-        self._encoded: dict[Column, list[bytes]] = {}
+    def encode_frames(self) -> int:
+        lanes = [step[commit.STEP_LANE] for step in self._taking()]
+        self._encoded = []
+        for column in self.schema.compressed:
+            place = column.slot - at.FIRST_LEAF
+            encoded = [frames.encode(column.values, self.values[place][lane]) for lane in lanes]
+            self._encoded.append((column, encoded))
+            for lane, frame in zip(lanes, encoded, strict=True):
+                self._fixed[place][lane] = zlib.crc32(frame)
+        return sum(len(frame) for _, encoded in self._encoded for frame in encoded)
 
-    def restore(self, column: Column, which: np.ndarray, values: np.ndarray) -> None:
-        encoded = [frames.encode(column.values, value) for value in values]
-        for place, lane in enumerate(which.tolist()):
-            self._latest[column][lane] = encoded[place % len(encoded)]
-
-    def encode(self, steps: np.ndarray) -> int:
-        """Compress the steps' frames, and return how many bytes they take."""
-        places = steps[:, commit.STEP_VALUE].tolist()
-        for column, values in self._values.items():
-            encoded = self._encoded[column] = [frames.encode(column.values, values[place]) for place in places]
-            self._checksums[column][0][places] = [zlib.crc32(frame) for frame in encoded]
-        return sum(len(frame) for encoded in self._encoded.values() for frame in encoded)
-
-    def write(self, root: Path, steps: np.ndarray) -> None:
-        """Append the frames of planned steps."""
-        for column, encoded in self._encoded.items():
-            rows = []
-            for step, frame in zip(steps.tolist(), encoded, strict=True):
+    def write_frames(self, root: Path) -> None:
+        steps = self._taking()
+        for column, encoded in self._encoded:
+            rows, latest = [], self._latest_frames[column.slot]
+            for step, frame in zip(steps, encoded, strict=True):
                 if step[commit.STEP_RESTARTS]:
-                    latest = self._latest[column][step[commit.STEP_LANE]]
-                    self._checksums[column][1][step[commit.STEP_LANE]] = zlib.crc32(latest)
-                    rows.append((step[commit.STEP_ROW] - 1, latest))
-                rows.append((step[commit.STEP_ROW], frame))
-            frames.append(root, column.values, rows)
-
-    def committed(self, steps: np.ndarray) -> None:
-        for column, encoded in self._encoded.items():
-            for lane, frame in zip(steps[:, commit.STEP_LANE].tolist(), encoded, strict=True):
-                self._latest[column][lane] = frame
+                    rows.append(again := latest[step[commit.STEP_LANE]])
+                    self._latest[column.slot - at.FIRST_LEAF][step[commit.STEP_LANE]] = zlib.crc32(again)
+                rows.append(frame)
+            frames.append(root, column.values, steps[0][commit.STEP_ROW] - steps[0][commit.STEP_RESTARTS], rows)
+        for column, encoded in self._encoded:  # nothing can refuse the commit from here on
+            for step, frame in zip(steps, encoded, strict=True):
+                self._latest_frames[column.slot][step[commit.STEP_LANE]] = frame

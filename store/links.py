@@ -34,7 +34,7 @@ def is_deleted(table: Words, state: Words, row: int) -> bool:
 def end_flags(table: Words, state: Words, row: int) -> int:
     """TERMINATED or TRUNCATED if the episode ends on this row, by the step's own flags or by hand."""
     fields = index_row(table, row)
-    if fields[at.INFO] & at.ENDED or fields[at.NEXT]:
+    if fields[at.INFO] & at.ENDED or row < fields[at.NEXT] < state[at.HEAD]:
         return fields[at.INFO] & at.ENDED
     if state[at.EPISODE_TAIL] <= fields[at.EPISODE] < state[at.EPISODE_HEAD]:
         record = episode_record(table, fields[at.EPISODE])

@@ -5,10 +5,14 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from replaystore.store.errors import BusyError
+from replaystore.store.files import disk_errors
 
+Result = TypeVar("Result")
 _EXCLUSIVE = fcntl.LOCK_EX | fcntl.LOCK_NB
 _every_lock: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
 _opening = threading.RLock()
@@ -25,14 +29,16 @@ class FileLock:
         self._flags = os.O_RDONLY | (os.O_CREAT if create else 0)
         self._descriptor: int | None = None
 
-    def try_acquire(self, *, shared: bool = False) -> bool:
-        descriptor = self._descriptor
-        if descriptor is None:
+    def fileno(self) -> int:
+        if self._descriptor is None:
             with _opening:
-                descriptor = self._descriptor = os.open(self.path, self._flags, 0o666)
+                self._descriptor = os.open(self.path, self._flags, 0o666)
                 _every_lock.add(self)
+        return self._descriptor
+
+    def try_acquire(self, *, shared: bool = False) -> bool:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB if shared else _EXCLUSIVE)
+            fcntl.flock(self.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB if shared else _EXCLUSIVE)
         except BlockingIOError:
             return False
         return True
@@ -94,7 +100,8 @@ def is_held(path: Path) -> bool:
 class Mutex:
     """Keeps out other processes and other threads. It is never stolen: a wait that runs out names the holder.
 
-    A waiter holds a gate, which `wait_turn` passes through. That stops a busy holder from starving the others.
+    A waiter holds a gate, which every later taker passes through. That stops a busy holder from starving the others.
+    Whoever holds `threads` may instead `flock` the descriptor itself, for a moment.
     """
 
     GATE_SECONDS = 0.05
@@ -103,29 +110,45 @@ class Mutex:
         """`holder` is one shared word, in which whoever takes the lock leaves its pid."""
         self._file = FileLock(path)
         self._gate = FileLock(path.with_suffix(".gate"))
-        self._threads = threading.Lock()
+        self.threads = threading.RLock()  # re-entrant, so that a signal handler gets an error and not a deadlock
         self.timeout = timeout
         self._holder = holder
         self._pid = os.getpid()
+        self._taken = self._opened = False
 
-    def acquire(self, *, wait_turn: bool = False) -> None:
-        if not self._threads.acquire(True, self.timeout):
-            raise self._busy()
-        try:
-            if wait_turn or not self._file.try_acquire():
+    def fileno(self) -> int:
+        if not self._opened:
+            with self.threads, disk_errors(self._file.path):
+                self._gate.fileno()
+                self._file.fileno()
+                self._opened = True
+        return self._file.fileno()
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Like `with`, but a KeyboardInterrupt finds no instant at which it could leave the lock taken."""
+        with self.threads:
+            descriptor = self._descriptor_if_free()
+            try:
                 self._queue()
-            self._holder[0] = self._pid
-        except BaseException:
-            self.release()
-            raise
+                return work()
+            finally:
+                self._taken = False
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def _descriptor_if_free(self) -> int:
+        if self._taken:
+            raise BusyError(f"this thread was interrupted while it held {self._file.path}; let that call finish first")
+        return self.fileno()
 
     def _queue(self) -> None:
+        self._taken = True
         try:
             self._gate.acquire(self.GATE_SECONDS)  # only for fairness, so a stopped waiter can't block anyone
             if not self._file.acquire(self.timeout):
                 raise self._busy()
         finally:
             self._gate.release()
+        self._holder[0] = self._pid
 
     def _busy(self) -> BusyError:
         return BusyError(
@@ -133,16 +156,29 @@ class Mutex:
             "it may be stopped, so continue it or kill it"
         )
 
-    def release(self) -> None:
-        self._file.release()
-        self._threads.release()
-
-    __enter__ = acquire
+    def __enter__(self) -> None:
+        if not self.threads.acquire(True, self.timeout):
+            raise self._busy()
+        try:
+            self._descriptor_if_free()
+        except BaseException:
+            self.threads.release()
+            raise
+        try:
+            self._queue()
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *exception: object) -> None:
-        self.release()
+        try:
+            self._taken = False
+            self._file.release()
+        finally:
+            self.threads.release()
 
     def close(self) -> None:
-        with self._threads:
+        with self.threads:
+            self._opened = False
             self._file.close()
             self._gate.close()

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from replaystore.store import layout as at
+from replaystore.store import snapshots
 from replaystore.store.chunks import Chunks
-from replaystore.store.control import Durable, Live, origin_of, read_durable
-from replaystore.store.errors import BusyError, DamagedError, StateError
+from replaystore.store.control import Live, read_durable
+from replaystore.store.errors import BusyError, DamagedError, NotFoundError, StateError
 from replaystore.store.files import disk_errors
 from replaystore.store.layout import State
 from replaystore.store.locks import FileLock, Mutex
@@ -38,9 +39,10 @@ class Log:
         self.root, self.schema, self.readonly = root, schema, readonly
         self.control = root / CONTROL
         self.frozen: State | None = None  # a snapshot's state, shown in place of the latest
-        self.closed = False
+        self.closed, self._snapshot = False, ""
+        self._live_path = self.control / "live"
         with disk_errors(root):
-            self.shared = self.live = Live.mapped(self.control / "live", Access.READ if readonly else Access.WRITE)
+            self.shared = self.live = Live.mapped(self._live_path, Access.READ if readonly else Access.WRITE)
         self._generation = 0
         self._view: View | None = None
         self._latest: tuple[Chunks | None, tuple[int, ...]] = (None, ())  # one attribute, as threads race for it
@@ -84,18 +86,26 @@ class Log:
             else:
                 self._attach_writer()
 
-    def _needs_recovery(self, durable: Durable) -> bool:
-        return durable.in_use or durable.origin != origin_of(self.control / "durable")
+    def is_in_place(self) -> bool:
+        """False once the folder was moved or deleted, even if another store has its path now."""
+        try:
+            return self.shared.file is not None and os.path.samestat(self.shared.file, os.stat(self._live_path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def check_in_place(self) -> None:
+        if not self.is_in_place():
+            raise NotFoundError(f"the store {self.root} was moved or deleted while it was open; open it again")
 
     def _attach_writer(self, *, compiled: bool = False) -> None:
         from replaystore.store import recovery
 
         with self.opening() as alone:
             durable = read_durable(self.control / "durable") if alone else None
-            ready = compiled or durable is None or not self._needs_recovery(durable)
+            ready = compiled or durable is None or not (durable.in_use or durable.copied)
             if ready:
                 if durable is not None:
-                    recovery.start_generation(self, durable, recover=self._needs_recovery(durable))
+                    recovery.start_generation(self, durable)
                 self.attached = self._presence.acquire(OPEN_TIMEOUT, shared=True)
         if not ready:
             recovery.compile_kernels()  # outside the lock, as it can take seconds
@@ -113,20 +123,16 @@ class Log:
             return
         self._generation = generation
         try:
-            durable = read_durable(self.control / "durable")
-            if self._needs_recovery(durable):
-                from replaystore.store import recovery
+            from replaystore.store import recovery
 
-                self.live, chunks = recovery.recover_privately(self, durable)
-                self._latest = (chunks, ())
-            else:
-                self.live = Live.private(durable.state, durable.counters)
+            self.live, chunks = recovery.recover_privately(self, read_durable(self.control / "durable"))
+            self._latest = (chunks, ())
         except DamagedError:
             if self.shared.words[at.GENERATION] == generation:  # otherwise a writer came, and has recovered it
                 raise
 
-    def freeze(self, state: State) -> None:
-        self.frozen, self._view = state, None
+    def freeze(self, snapshot: str) -> None:
+        self.frozen, self._snapshot, self._view = snapshots.load(self.control, snapshot), snapshot, None
 
     def state(self) -> State:
         if self.frozen is not None:
@@ -169,6 +175,9 @@ class Log:
             try:
                 return reader(view)
             except DamagedError:
+                self.check_in_place()
+                if self._snapshot and not snapshots.path_of(self.control, self._snapshot).exists():
+                    raise StateError(f"the snapshot {self._snapshot!r} of {self.root} has been dropped") from None
                 if self.view().chunks is view.chunks:
                     raise
 

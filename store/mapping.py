@@ -36,12 +36,12 @@ class Mapping:
     def __init__(self, path: Path, size: int, access: Access) -> None:
         flags, protection, sharing = access.value
         with opened(path, flags) as descriptor:
-            self.file_size = os.fstat(descriptor).st_size
+            self.file = os.fstat(descriptor)
             address = _libc.mmap(None, size, protection, sharing, descriptor, 0)
         if address == _FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"can't be mapped ({os.strerror(code)}); see vm.max_map_count and ulimit -v", str(path))
-        self.path, self.address, self.size = path, address, size
+        self.path, self.address, self.size, self.file_size = path, address, size, self.file.st_size
         self.__array_interface__ = {
             "version": 3, "typestr": "|u1", "shape": (size,), "data": (address, access is Access.READ),
         }  # fmt: skip
@@ -63,7 +63,7 @@ class Mapping:
 
 def address_of(array: np.ndarray) -> int:
     """Where an array's first byte is. The caller keeps the array alive for as long as it uses this."""
-    return array.__array_interface__["data"][0]
+    return array.ctypes.data
 
 
 def will_need(address: int, size: int) -> None:

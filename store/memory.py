@@ -119,6 +119,18 @@ def prefetch(context: Any, address: Any) -> Any:
 
 
 @intrinsic
+def flock(context: Any, descriptor: Any, operation: Any) -> Any:
+    """The C library's, so 0 is success."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        int32 = ir.IntType(32)
+        call = cgutils.get_or_insert_function(builder.module, ir.FunctionType(int32, [int32, int32]), "flock")
+        return builder.call(call, [builder.trunc(value, int32) for value in values])
+
+    return types.int32(types.int64, types.int64), generate
+
+
+@intrinsic
 def copy(context: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         to, start = (builder.inttoptr(value, _BYTES) for value in values[:2])

@@ -1,25 +1,32 @@
 """The Zarr metadata. zarr-python writes it once; a sync then only updates shapes and the root's attributes."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
+from replaystore.store.control import SALVAGE
 from replaystore.store.errors import DamagedError, InvalidError, NotFoundError
-from replaystore.store.files import sync_file, sync_folder, write_atomically
+from replaystore.store.files import write_atomically
 from replaystore.store.layout import FORMAT_VERSION, State
 from replaystore.store.schema import Array, Schema
 
 METADATA = "zarr.json"
 CONTROL = "control"  # an empty array, because Zarr warns about stray files anywhere but in an array's folder
+CONTROL_ARRAY = Array(CONTROL, (), np.dtype("uint8"), 1)
+SPARE = "schema.json"  # the root's metadata as it was at creation, for `repair`
 DERIVED_PREFIXES = ("derived.", "computed.")
+_RANGES = ("tail", "head", "episode_tail", "episode_head", "note_tail", "note_head")
 
 
-def create_array(folder: Path, array: Array) -> None:
+@lru_cache(256)
+def _zarr_metadata(array: Array) -> Mapping[str, Any]:
     import zarr
     from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
@@ -32,8 +39,9 @@ def create_array(folder: Path, array: Array) -> None:
             index_codecs=[BytesCodec()],
             index_location="start",
         )
+    files: dict[str, Any] = {}
     zarr.create_array(
-        zarr.storage.LocalStore(folder),
+        zarr.storage.MemoryStore(files),
         shape=(0, *array.shape),
         chunks=(array.chunk_rows, *array.shape),
         dtype=array.dtype,
@@ -42,50 +50,95 @@ def create_array(folder: Path, array: Array) -> None:
         chunk_key_encoding={"name": "default", "separator": "."},
         zarr_format=3,
     )
-    sync_file(folder / METADATA)
-    sync_folder(folder)
+    return json.loads(files[METADATA].to_bytes())
+
+
+def _fingerprint(content: Mapping[str, Any], *, without: str = "") -> int:
+    covered = {key: value for key, value in content.items() if key != without}
+    return zlib.crc32(json.dumps(covered, sort_keys=True).encode())
+
+
+def _write_array(folder: Path, entry: Mapping[str, Any]) -> None:
+    attributes = {**entry.get("attributes", {}), "crc32": _fingerprint(entry, without="attributes")}
+    write_atomically(folder / METADATA, json.dumps({**entry, "attributes": attributes}, indent=1).encode())
+
+
+def read_sound_array(folder: Path) -> dict[str, Any]:
+    """An array's metadata, which must pass its checksum."""
+    entry = read_json(folder / METADATA)
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        if entry["attributes"]["crc32"] == _fingerprint(entry, without="attributes"):
+            return entry
+    raise DamagedError(f"{folder / METADATA} fails its checksum")
+
+
+def create_array(folder: Path, array: Array) -> None:
+    folder.mkdir(exist_ok=True)
+    _write_array(folder, _zarr_metadata(array))
 
 
 def create_group(root: Path, schema: Schema, state: State) -> None:
-    for array in [*schema.arrays, Array(CONTROL, (), np.dtype("uint8"), 1)]:
+    for array in [*schema.arrays, CONTROL_ARRAY]:
         create_array(root / array.name, array)
     _write_root(root, schema, state, {})
-
-
-def _fingerprint(description: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(description, sort_keys=True).encode())
+    write_atomically(root / CONTROL / SPARE, (root / METADATA).read_bytes())
 
 
 def _write_root(root: Path, schema: Schema, state: State, others: Mapping[str, Any]) -> None:
-    attributes = {
+    ours = {
         "format_version": FORMAT_VERSION,
         "transitions": state.held,
-        "tail": state.tail,
-        "head": state.head,
-        "episode_tail": state.episode_tail,
-        "episode_head": state.episode_head,
-        "note_tail": state.note_tail,
-        "note_head": state.note_head,
+        **{name: getattr(state, name) for name in (*_RANGES, "capacity", "max_bytes")},
         "schema": schema.description,
         "schema_crc32": _fingerprint(schema.description),
     }
-    group = {"zarr_format": 3, "node_type": "group", "attributes": {**others, "replaystore": attributes}}
-    if group["attributes"] != others:
+    attributes = {**others, "replaystore": {**ours, "crc32": _fingerprint(ours)}}
+    if attributes != others:
+        group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
         write_atomically(root / METADATA, json.dumps(group, indent=1).encode(), root / CONTROL / "root.new")
+
+
+def read_sound_root(path: Path) -> tuple[Schema, State]:
+    """The schema, and what the last sync showed of the state, from root metadata that passes its checksum."""
+    group = read_json(path)
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        ours = group["attributes"]["replaystore"]
+        if (group["zarr_format"], group["node_type"], ours["crc32"]) == (
+            3,
+            "group",
+            _fingerprint(ours, without="crc32"),
+        ):
+            schema = _schema_in(path, ours)
+            return schema, State(**{name: ours[name] for name in (*_RANGES, "capacity", "max_bytes")})
+    raise DamagedError(f"{path} fails its checksum")
+
+
+def _schema_in(path: Path, ours: Mapping[str, Any]) -> Schema:
+    if (version := ours["format_version"]) != FORMAT_VERSION:
+        raise InvalidError(
+            f"{path.parent} has format version {version!r:.20}, and this replaystore reads version {FORMAT_VERSION}; "
+            "upgrade replaystore"
+        )
+    if _fingerprint(ours["schema"]) != ours["schema_crc32"]:
+        raise DamagedError(f"the schema in {path} fails its checksum; {SALVAGE}")
+    try:
+        return Schema(ours["schema"])
+    except (ValueError, AssertionError, RecursionError) as error:  # Gymnasium asserts
+        raise DamagedError(f"the schema in {path} is impossible ({error})") from None
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError, FileNotFoundError) as error:
-        raise DamagedError(f"{path} is damaged ({error}); restore it from a copy") from None
+        raise DamagedError(f"{path} is damaged ({error}); {SALVAGE}") from None
 
 
 def read_schema(root: Path) -> Schema:
     path = root / METADATA
     if not path.is_file():
         if (root / CONTROL / "durable").is_file():
-            raise DamagedError(f"{path} is missing; restore it from a copy")
+            raise DamagedError(f"{path} is missing; {SALVAGE}")
         if root.is_file() or (root.is_dir() and any(root.iterdir())):
             raise InvalidError(f"{root} exists and is not a store; use another path, or `replaystore import` it")
         raise NotFoundError(f"there is no store at {root}; give observation_space and action_space to create one")
@@ -93,17 +146,9 @@ def read_schema(root: Path) -> Schema:
     try:
         if "replaystore" not in group.get("attributes", {}) and not (root / CONTROL / "durable").is_file():
             raise InvalidError(f"{root} is Zarr but not a store; use another path, or `replaystore import` it")
-        attributes = group["attributes"]["replaystore"]
-        if (version := attributes["format_version"]) != FORMAT_VERSION:
-            raise InvalidError(
-                f"{root} has format version {version}, and this replaystore reads version {FORMAT_VERSION}; "
-                "upgrade replaystore"
-            )
-        if _fingerprint(attributes["schema"]) != attributes["schema_crc32"]:
-            raise DamagedError(f"the schema in {path} fails its checksum; restore the file from a copy")
-        return Schema(attributes["schema"])
+        return _schema_in(path, group["attributes"]["replaystore"])
     except (KeyError, TypeError, AttributeError) as error:
-        raise DamagedError(f"{path} is damaged ({error!r}); restore it from a copy") from None
+        raise DamagedError(f"{path} is damaged ({error!r}); {SALVAGE}") from None
 
 
 def read_array(folder: Path) -> Array:
@@ -119,8 +164,17 @@ def read_array(folder: Path) -> Array:
     return array
 
 
+def derived_folders(root: Path) -> list[Path]:
+    return sorted(folder for folder in root.iterdir() if folder.name.startswith(DERIVED_PREFIXES))
+
+
 def derived_arrays(root: Path) -> list[Array]:
-    return [read_array(folder) for folder in sorted(root.iterdir()) if folder.name.startswith(DERIVED_PREFIXES)]
+    """Those whose metadata can be read: a damaged derived column must not stop syncs."""
+    arrays = []
+    for folder in derived_folders(root):
+        with contextlib.suppress(DamagedError):
+            arrays.append(read_array(folder))
+    return arrays
 
 
 def derived_names(root: Path) -> list[str]:
@@ -130,8 +184,15 @@ def derived_names(root: Path) -> list[str]:
 def describe_state(root: Path, schema: Schema, arrays: Iterable[Array], state: State) -> None:
     """Show `state` to other Zarr readers. The library itself never trusts these numbers."""
     for array in arrays:
-        path = root / array.name / METADATA
-        entry, shape = read_json(path), [array.span(state)[1], *array.shape]
-        if entry.get("shape") != shape:
-            write_atomically(path, json.dumps({**entry, "shape": shape}, indent=1).encode())
-    _write_root(root, schema, state, read_json(root / METADATA).get("attributes", {}))
+        folder, shape = root / array.name, [array.span(state)[1], *array.shape]
+        try:
+            if (entry := read_sound_array(folder))["shape"] != shape:
+                _write_array(folder, {**entry, "shape": shape})
+        except DamagedError:
+            if array in schema.arrays:
+                _write_array(folder, {**_zarr_metadata(array), "shape": shape})
+    try:
+        others = dict(read_json(root / METADATA)["attributes"])
+    except (ValueError, KeyError, TypeError):
+        others = {}
+    _write_root(root, schema, state, others)

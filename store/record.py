@@ -53,7 +53,8 @@ class Record:
             ("observation", observation_space, self._store.observation_space, self._stack),
             ("action", action_space, self._store.action_space, ()),
         ):
-            if {leaf.keys: leaf.shape for leaf in leaves(space)} != {l.keys: stack + l.shape for l in leaves(stored)}:  # noqa: E741
+            shapes = {leaf.keys: leaf.shape for leaf in leaves(space)}
+            if shapes != {leaf.keys: stack + leaf.shape for leaf in leaves(stored)}:
                 advice = "; with frame_stack, create the store with the space of one frame" if stack else ""
                 raise InvalidError(f"the environment's {name} space {space} doesn't fit the store's {stored}{advice}")
 
@@ -70,19 +71,33 @@ def _kept(action: Any) -> Any:
 
 
 class _RecordEnv(Record, gymnasium.Wrapper):
+    _ended = False
+
+    @property
+    def _resets_itself(self) -> bool:
+        env = self.env
+        while isinstance(env, gymnasium.Wrapper) and not isinstance(env, gymnasium.wrappers.Autoreset):
+            env = env.env
+        return isinstance(env, gymnasium.Wrapper)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
         self._writer.reset(self._newest(obs, 0), seed)
+        self._ended = False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         taken = _kept(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
         try:
-            self._writer.step(taken, self._newest(obs, 0), reward, terminated, truncated)
+            if self._ended and self._resets_itself:
+                self._writer.reset(self._newest(obs, 0))
+            else:
+                self._writer.step(taken, self._newest(obs, 0), reward, terminated, truncated)
         except BaseException:
             self._writer._abandon()  # the environment has moved on, so a later step would join the wrong observations
             raise
+        self._ended = bool(terminated or truncated)
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from replaystore.store import copies, syncing
 from replaystore.store import layout as at
-from replaystore.store import syncing
 from replaystore.store.chunks import Chunks, chunk_path, existing_chunks, is_whole
 from replaystore.store.control import Durable, Live, write_durable
 from replaystore.store.errors import DiskError, InvalidError
-from replaystore.store.files import sync_folder
+from replaystore.store.files import fill_holes, sync_folder
 from replaystore.store.layout import State
 from replaystore.store.mapping import Access
 from replaystore.store.view import View
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 
 def compile_kernels() -> None:
-    from replaystore.store import commit
+    from replaystore.store import chain, commit
 
-    commit.compile_kernels()
+    chain.compile_follow()
+    commit.compile_replay()
 
 
 def writing_ranges(log: "Log", state: State, ends: State) -> list[range]:
@@ -35,38 +36,23 @@ def writing_ranges(log: "Log", state: State, ends: State) -> list[range]:
     return ranges
 
 
-def _on_disk(log: "Log", state: State, access: Access) -> tuple[Chunks, int]:
-    """The chunks that `state` needs and those that follow them, and the first row that some array has no chunk for."""
-    ranges, row_limit = [], at.NOTHING_LOW
+def _on_disk(log: "Log", state: State, access: Access) -> Chunks:
+    """The chunks that `state` needs, and those that follow them."""
+    ranges = []
     for slot, array in enumerate(log.schema.arrays):
         tail, head = array.span(state)
         stop = -(-head >> array.shift) if tail < head else head >> array.shift
         while is_whole(log.root, array, stop):
             stop += 1
         ranges.append(range((tail if slot <= at.NOTES else head) >> array.shift, stop))
-        if slot not in (at.EPISODES, at.NOTES):
-            row_limit = min(row_limit, stop << array.shift)
-    return Chunks(log.root, log.schema.arrays, ranges, access), row_limit
+    return Chunks(log.root, log.schema.arrays, ranges, access)
 
 
-def _last_whole_commit(log: "Log", state: State, chunks: Chunks, row_limit: int) -> State:
-    """`state` with the heads of the last whole commit that follows on from it."""
-    from replaystore.store import commit
-    from replaystore.store.frames import FrameReader
-
-    ends = np.zeros(3, np.int64)
-    commit.find_commits(chunks.table, np.array(state), row_limit, ends)
-    readers = [FrameReader(chunks, column) for column in log.schema.compressed]
-    sound = min((reader.first_unsound(state.head, int(ends[0])) for reader in readers), default=ends[0])
-    if sound < ends[0]:
-        commit.find_commits(chunks.table, np.array(state), int(sound), ends)
-    return state._replace(head=int(ends[0]), episode_head=int(ends[1]), note_head=int(ends[2]))
-
-
-def _discard_leftovers(log: "Log", chunks: Chunks, state: State) -> None:
+def discard_leftovers(log: "Log", state: State) -> None:
     """Make sure that nothing past the heads is ever taken for part of a later commit."""
     from replaystore.store.frames import discard_from
 
+    chunks = _on_disk(log, state, Access.WRITE)
     if state.note_head >> log.schema.arrays[at.NOTES].shift in chunks.ranges[at.NOTES]:
         chunks.row(at.NOTES, state.note_head)[0] = 0
     for array, present in zip(chunks.arrays, chunks.ranges, strict=True):
@@ -77,12 +63,12 @@ def _discard_leftovers(log: "Log", chunks: Chunks, state: State) -> None:
 
 def settle(log: "Log") -> None:
     """Finish or discard the commit of a writer that died while others lived. The caller holds the commit lock."""
-    from replaystore.store import commit
+    from replaystore.store import chain, commit
 
     state = log.live.read()
-    chunks, row_limit = _on_disk(log, state, Access.WRITE)
-    ends = _last_whole_commit(log, state, chunks, row_limit)
-    _discard_leftovers(log, chunks, ends)
+    chunks = _on_disk(log, state, Access.WRITE)
+    ends = chain.last_whole_commit(log.schema, chunks, state)
+    discard_leftovers(log, ends)
     commit.replay(log.live.array, chunks.table, ends.head, ends.note_head)
 
 
@@ -113,25 +99,33 @@ def _clear_lost_links(view: View, live: Live) -> None:
 
 def _recover(log: "Log", durable: Durable, access: Access) -> tuple[Live, Chunks]:
     """Replay in a private commit record, so that readers of the live one never see the store go back in time."""
-    from replaystore.store import commit
+    from replaystore.store import chain, commit
 
-    live = Live.private(durable.state, durable.counters)
-    chunks, row_limit = _on_disk(log, durable.state, access)
-    ends = _last_whole_commit(log, durable.state, chunks, row_limit)
+    if durable.copied and durable.in_use and durable.state.tail < durable.state.head:
+        first = copies.first_state(log, durable.state)
+        chunks = _on_disk(log, first, access)
+        live = copies.rebuild(log, durable, first, chunks)
+    else:
+        live, chunks = Live.private(durable.state, durable.counters), _on_disk(log, durable.state, access)
+    ends = chain.last_whole_commit(log.schema, chunks, live.read())
     _rewind_records(View(ends, chunks), live)
     commit.replay(live.array, chunks.table, ends.head, ends.note_head)
     _clear_lost_links(View(live.read(), chunks), live)
     return live, chunks
 
 
-def recover_privately(log: "Log", durable: Durable) -> tuple[Live, Chunks]:
+def recover_privately(log: "Log", durable: Durable) -> tuple[Live, Chunks | None]:
     """Recover for a reader: what must be mended is mended in copy-on-write pages."""
-    return _recover(log, durable, Access.PRIVATE)
+    if durable.in_use:
+        return _recover(log, durable, Access.PRIVATE)
+    if durable.copied:
+        copies.check_closed_copy(log, durable.state)
+    return Live.private(durable.state, durable.counters), None
 
 
 def _remove_chunks_past(log: "Log", state: State) -> None:
     for array in log.schema.arrays:
-        first_unused = -(-array.span(state)[1] >> array.shift)
+        first_unused = -(-array.span(state)[1] >> array.shift) if array.has_chunks(state) else 0
         unused = [chunk for chunk in existing_chunks(log.root, array) if chunk >= first_unused]
         for chunk in unused:
             chunk_path(log.root, array, chunk).unlink()
@@ -139,22 +133,39 @@ def _remove_chunks_past(log: "Log", state: State) -> None:
             sync_folder(log.root / array.name)
 
 
-def start_generation(log: "Log", durable: Durable, *, recover: bool) -> None:
+def _fill_holes(log: "Log", state: State) -> None:
+    """In the files that commits will write through a mapping."""
+    fill_holes(log.control / "live")
+    for array in log.schema.fixed:
+        if is_whole(log.root, array, chunk := array.span(state)[1] >> array.shift):
+            fill_holes(chunk_path(log.root, array, chunk))
+
+
+def _recover_in_place(log: "Log", durable: Durable) -> tuple[Live, State]:
+    """Leaves on disk all that the returned state needs."""
+    if durable.copied and not durable.in_use:
+        copies.check_closed_copy(log, durable.state)
+    if durable.state.epoch == at.MAX_EPOCH:
+        raise InvalidError(f"{log.root} has had {at.MAX_EPOCH:,} unclean stops; `replaystore merge` it into a new one")
+    if durable.copied:
+        _fill_holes(log, durable.state)
+    live, _ = _recover(log, durable, Access.WRITE)
+    state = live.read()
+    discard_leftovers(log, state)
+    _remove_chunks_past(log, state)
+    synced = State() if durable.copied else durable.state  # nothing says that whoever made a copy flushed it
+    syncing.flush_changes(log, synced, state, live.words[at.LOW_ROW], live.words[at.LOW_EPISODE])
+    # Nobody can know whether commits were lost, so ids from here on differ from any that were ever handed out.
+    return live, state._replace(epoch=state.epoch + 1)
+
+
+def start_generation(log: "Log", durable: Durable) -> None:
     """Set up the live record. The caller is the only writable opener."""
-    live = Live.private(durable.state, durable.counters)
+    shared, recover = log.shared, durable.in_use or durable.copied
     if recover:
-        live, chunks = _recover(log, durable, Access.WRITE)
-        _discard_leftovers(log, chunks, live.read())
-        _remove_chunks_past(log, live.read())
-    state, shared = live.read(), log.shared
-    if recover:
-        # Nobody can know whether commits were lost, so ids from here on differ from any that were ever handed out.
-        if state.epoch == at.MAX_EPOCH:
-            raise InvalidError(
-                f"{log.root} has had {at.MAX_EPOCH:,} unclean stops; `replaystore merge` it into a new one"
-            )
-        state = state._replace(epoch=state.epoch + 1)
-        syncing.flush_changes(log, durable.state, state, live.words[at.LOW_ROW], live.words[at.LOW_EPISODE])
+        live, state = _recover_in_place(log, durable)
+    else:
+        live, state = Live.private(durable.state, durable.counters), durable.state
 
     if not np.array_equal(shared.counters, live.counters):
         shared.counters[:] = live.counters
@@ -162,11 +173,10 @@ def start_generation(log: "Log", durable: Durable, *, recover: bool) -> None:
     shared.words[at.PENDING] = 0
     # Readers notice change by the sequence number, so it must not repeat one that a killed writer published.
     current = shared.words[at.CURRENT]
-    shared.words[at.CURRENT] = current if state.sequence <= current < 1 << 62 else state.sequence
+    shared.words[at.CURRENT] = current if durable.state.sequence <= current < 1 << 61 else durable.state.sequence
     if recover:
-        write_durable(
-            log.control / "durable", state._replace(sequence=shared.words[at.CURRENT] + 1), live.counters, in_use=False
-        )
+        state = state._replace(sequence=shared.words[at.CURRENT] + 1)
+        write_durable(log.control / "durable", state, live.counters, in_use=True)
     state = shared.publish(state)
     shared.words[at.GENERATION] = secrets.randbits(63)
     if recover:

@@ -63,6 +63,10 @@ class Array:
             return state.episode_tail, state.episode_head
         return (state.note_tail, state.note_head) if self.name == "notes" else (state.tail, state.head)
 
+    def has_chunks(self, state: State) -> bool:
+        """Whether anything was ever committed to this array."""
+        return self.span(state)[1] > self.span(State())[1]
+
     def file_name(self, chunk: int) -> str:
         return f"c.{chunk}" + ".0" * len(self.shape)
 
@@ -75,7 +79,7 @@ class Column:
     values: Array
     slot: int  # its place in an address table; for a compressed column, the place of its frames' checksums
 
-    @property
+    @cached_property
     def compressed(self) -> bool:
         return self.values.codec != "raw"
 
@@ -119,8 +123,9 @@ class Schema:
         self.arrays = self.fixed + [column.values for column in self.compressed]
         self.least_shift = min(column.shift for column in self.fixed if column.name not in ("episodes", "notes"))
         for array in self.arrays:
-            if not re.fullmatch(r"[a-z][a-z0-9_.-]*", array.name) or array.chunk_rows != 1 << array.shift:
-                raise InvalidError(f"the array {array.name!r} has an impossible name or chunk size")
+            named = re.fullmatch(r"[a-z][a-z0-9_.-]*", array.name) and array.codec in CODECS
+            if not named or not 0 < array.chunk_rows <= 2 * MAX_CHUNK_ROWS or array.chunk_rows != 1 << array.shift:
+                raise ValueError(f"the array {array.name!r} has an impossible name, codec or chunk size")
 
 
 def _labelled_leaves(observation: Space, action: Space, extras: Space) -> list[tuple[str, spaces.Leaf]]:

@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from urllib.parse import unquote
 
+from replaystore.store.control import is_possible
 from replaystore.store.errors import DamagedError, UnknownError
 from replaystore.store.files import disk_errors, sync_folder, write_atomically
 from replaystore.store.layout import State
@@ -39,7 +40,7 @@ def load(control: Path, name: str) -> State:
     entry = read_json(path := _existing(control, name))
     try:
         state = State(**entry["state"])
-        if entry["crc32"] == _checksum(state):
+        if entry["crc32"] == _checksum(state) and is_possible(state):
             return state
     except (KeyError, TypeError):
         pass

@@ -5,8 +5,9 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +17,7 @@ from gymnasium import Space
 
 from replaystore.store import budget, counters, creation, liveness, priorities, schema, snapshots, syncing
 from replaystore.store.display import store_html
-from replaystore.store.episodes import Episode, EpisodeList, summarise, summarise_all, with_steps
+from replaystore.store.episodes import Episode, EpisodeInfo, EpisodeList, Summary, summarise, summarise_all, with_steps
 from replaystore.store.errors import DiskError, InvalidError, ReadOnlyError, ReplayStoreError, StateError
 from replaystore.store.files import FULL, disk_errors, folder_bytes
 from replaystore.store.layout import ROW_MASK, State
@@ -140,6 +141,17 @@ class Store:
         """Every episode that has a held transition, oldest first. No step data is read."""
         return EpisodeList(self._log.read(lambda view: summarise_all(view).infos(frozen=self._snapshot is not None)))
 
+    def _iter_episodes(self, page: int = 8192) -> Iterator[EpisodeInfo]:
+        """`episodes` in bounded memory. Each page shows the store as it is when the page is read."""
+
+        def read(view: View, first: int) -> list[EpisodeInfo]:
+            ids = np.arange(first, min(first + page, state.episode_head))
+            return Summary(view, ids).infos(frozen=self._snapshot is not None)
+
+        state = self._log.state()
+        for first in range(state.episode_tail, state.episode_head, page):
+            yield from self._log.read(partial(read, first=first))
+
     def episode(self, id: int, *, start: int = 0, stop: int | None = None) -> Episode:
         """One episode with its held steps, or with those of steps [start, stop) that are held."""
         start, stop = whole_number(start, "start", 0), whole_number(ROW_MASK if stop is None else stop, "stop", 0)
@@ -163,6 +175,7 @@ class Store:
             with self._joining:
                 if not self._log.attached:
                     self._log.attach()
+        self._log.check_in_place()
         return self._log
 
     def _appender(self) -> "Appender":
@@ -204,12 +217,17 @@ class Store:
 
         `ending` is "terminated", "truncated" or "interrupted". With `final_observation=False` there are T observations.
         """
-        from replaystore.store.editing import append_episode
+        from replaystore.store.whole_episodes import append_episode
 
         labels = encode_labels(plain_tags(tags), seed, group)
         return append_episode(
             self._appender(), observations, actions, rewards, extras, ending, labels, bool(final_observation), counter
         )
+
+    def _append_episodes(self, *arguments: Any, **named: Any) -> int:
+        from replaystore.store.whole_episodes import append_episodes
+
+        return append_episodes(self._appender(), *arguments, **named)
 
     def tag(self, ids: int | Iterable[int], tags: Tags = None, remove: Iterable[str] = ()) -> None:
         """Set and remove tags of episodes, all or none."""
@@ -295,7 +313,7 @@ class Store:
         try:
             if self._writing is not None and not self._writing.stopped:
                 self._writing.stop(wait=True)
-            if log.attached and log.control.is_dir():
+            if log.attached and log.is_in_place():
                 syncing.sync_and_leave(log)
         except DiskError as error:
             if error.errno not in FULL:  # with no room for Zarr's metadata, the steps are safe all the same
@@ -337,7 +355,7 @@ def _reopen(path: Path, readonly: bool, snapshot: str | None) -> Store:
     store = Store(path, readonly=readonly)
     if snapshot is not None:
         store._snapshot = snapshot
-        store._log.freeze(snapshots.load(store._log.control, snapshot))
+        store._log.freeze(snapshot)
     return store
 
 

@@ -28,10 +28,11 @@ def sync(log: "Log", *, last: bool = False) -> State:
     `last` says that no other writable opener is left, so the next one has nothing to recover.
     """
     with disk_errors(log.root):
-        episode_tail, note_tail = log.read(lambda view: _needed_from(log, view))
+        log.check_in_place()
         words = log.live.words
         with log.commit_lock:
             state, settled = log.live.read(), not words[at.PENDING]
+            episode_tail, note_tail = _needed_from(log, log.view())
             if settled and episode_tail > state.episode_tail:
                 state = log.live.publish(state._replace(episode_tail=episode_tail, note_tail=note_tail))
             counters = log.live.counters.copy()
@@ -100,10 +101,11 @@ def flush_changes(log: "Log", old: State, new: State, low_row: int, low_episode:
         changed = min(synced, {at.INDEX: low_row, at.EPISODES: low_episode}.get(slot, synced))
         # The chunk that the next row goes into is flushed even if all its rows are evicted: it must exist, whole.
         last = array.chunks(head - 1, head) if head % array.chunk_rows else ()
-        for chunk in {*array.chunks(max(changed, tail), head), *last} if new.head else ():
-            flush_chunk(chunk_path(log.root, array, chunk))
-        if array.chunks(0, head) != array.chunks(0, synced) or not old.head:
-            sync_folder(log.root / array.name)
+        if array.has_chunks(new):
+            for chunk in {*array.chunks(max(changed, tail), head), *last}:
+                flush_chunk(chunk_path(log.root, array, chunk))
+            if array.chunks(0, head) != array.chunks(0, synced) or not array.has_chunks(old):
+                sync_folder(log.root / array.name)
 
 
 def unneeded_chunks(root: Path, array: Array, state: State, kept: list[State]) -> list[int]:

@@ -9,11 +9,14 @@ from urllib.parse import quote
 import numpy as np
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.layout import TERMINATED, TRUNCATED
 
 MAX_LABEL_BYTES = 1 << 20
 MAX_TAG_DEPTH = 32
 MAX_NAME_BYTES = 200
 _INT64 = np.dtype("int64")
+_ENDINGS = {"terminated": TERMINATED, "truncated": TRUNCATED, "interrupted": 0}
+_compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def cast(value: Any, shape: tuple[int, ...], dtype: np.dtype, label: str) -> np.ndarray:
@@ -34,7 +37,7 @@ def cast(value: Any, shape: tuple[int, ...], dtype: np.dtype, label: str) -> np.
         return array.astype(dtype)
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if array.dtype == np.float64 and dtype == np.float32:
+        if array.dtype.type is np.float64 and dtype == np.float32:
             changed = np.isinf(result) != np.isinf(array)
         else:
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
@@ -45,6 +48,12 @@ def cast(value: Any, shape: tuple[int, ...], dtype: np.dtype, label: str) -> np.
             "convert it yourself, or give its space a wider type"
         )
     return result
+
+
+def ending_flags(ending: Any) -> int:
+    if not isinstance(ending, str) or ending not in _ENDINGS:
+        raise InvalidError(f"ending must be one of {list(_ENDINGS)}, not {ending!r}")
+    return _ENDINGS[ending]
 
 
 def whole_number(value: Any, label: str, least: int = 1, most: int = 1 << 62) -> int:
@@ -94,9 +103,11 @@ def _plain(value: Any, label: str, depth: int) -> Any:
 
 def plain_tags(tags: Any) -> dict[str, Any]:
     """A private copy of `tags` in JSON's types."""
-    if tags is not None and not isinstance(tags, Mapping):
+    if tags is None:
+        return {}
+    if not isinstance(tags, Mapping):
         raise InvalidError(f"tags must be a dict, not {tags!r:.80}")
-    return _plain(tags or {}, "tags", 0)
+    return _plain(tags, "tags", 0)
 
 
 def encode_labels(tags: Mapping[str, Any], seed: Any = None, group: Any = None) -> bytes:
@@ -106,7 +117,7 @@ def encode_labels(tags: Mapping[str, Any], seed: Any = None, group: Any = None) 
         labels["seed"] = whole_number(seed, "seed", 0, 1 << 128)
     if group is not None:
         labels["group"] = group if isinstance(group, str) else whole_number(group, "group", -(1 << 128), 1 << 128)
-    payload = json.dumps(labels, separators=(",", ":")).encode() if labels else b""
+    payload = _compact_json(labels).encode() if labels else b""
     if len(payload) > MAX_LABEL_BYTES:
         raise InvalidError(f"an episode's tags may take {MAX_LABEL_BYTES:,} bytes as JSON; put large values in extras")
     return payload

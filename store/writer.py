@@ -8,34 +8,34 @@ import numpy as np
 
 from replaystore.store import commit
 from replaystore.store import layout as at
-from replaystore.store.appender import Appender, Note
+from replaystore.store.appender import Appender
 from replaystore.store.episodes import summarise
 from replaystore.store.errors import BusyError, DiskError, InvalidError, StateError
 from replaystore.store.lanes import Lanes, step_parts
+from replaystore.store.notes import Note
 from replaystore.store.spaces import flatten
-from replaystore.store.values import cast, decode_labels, encode_labels, plain_tags, whole_number
+from replaystore.store.values import cast, decode_labels, encode_labels, ending_flags, plain_tags, whole_number
 from replaystore.store.view import View
 
 if TYPE_CHECKING:
     from replaystore.store.store import Store
 
 Tags = Mapping[str, Any] | None
-FLAGS = {"terminated": at.TERMINATED, "truncated": at.TRUNCATED, "interrupted": 0}
 _FLOAT64, _BOOL = np.dtype("float64"), np.dtype("bool")
 _ONLY = np.zeros(1, np.int64)
 _REALS = frozenset({float, np.float64, np.float32})
 _FLAG_TYPES = frozenset({bool, np.bool_})
 
 
-def ending_flags(ending: Any) -> int:
-    if not isinstance(ending, str) or ending not in FLAGS:
-        raise InvalidError(f"ending must be one of {list(FLAGS)}, not {ending!r}")
-    return FLAGS[ending]
-
-
 def _one(value: Any, dtype: np.dtype, label: str) -> Any:
     """A scalar, which environments sometimes return as an array of one."""
     return cast(value, (1,) if getattr(value, "shape", ()) == (1,) else (), dtype, label).item()
+
+
+def _stage(value: Any, slot: tuple[np.ndarray, tuple[int, ...], np.dtype, str]) -> None:
+    target, shape, dtype, label = slot
+    exact = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+    target[...] = value if exact else cast(value, shape, dtype, label)
 
 
 class _Streams:
@@ -46,8 +46,8 @@ class _Streams:
         self._tags = plain_tags(tags)
         self._plain_labels = encode_labels(self._tags)
         self._appender = store._appender()
-        values = [np.zeros((count, *column.values.shape), column.values.dtype) for column in self._schema.columns]
-        self._lanes = Lanes(self._schema, count, values, np.zeros(count), self._appender.counter_slot(counter))
+        self._lanes = Lanes(self._schema, count, self._appender.counter_slot(counter))
+        self._lanes.set_labels(range(count), self._plain_labels)
         self._episodes = self._lanes.lanes[:, commit.LANE_EPISODE]
         self._closed = False
 
@@ -92,15 +92,15 @@ class _Streams:
                 problem = f"is {info.ending}" if info.ending != "interrupted" else "lacks its last observation"
                 raise StateError(f"episode {episode_id} {problem}, so it can't be continued; call reset() instead")
             restored.update(info=info, row=int(row[0]), reward=view.chunks.take(at.REWARDS, row)[0])
-            restored["values"] = [view.values(column, row) for column in self._schema.columns]
+            restored["values"] = [view.values(column, row)[0] for column in self._schema.columns]
             return [Note(info.id, appender.token, *summary.payloads())]
 
         self._store._log.read(compose)  # refuse before the lane's own episode is given up
         self._end(np.array([lane]), at.INTERRUPTED)
         appender.commit_notes(compose)
         info = restored["info"]
-        self._lanes.restore(np.array([lane]), restored["values"], restored["reward"], info.total_reward)
-        self._lanes.lanes[lane, : commit.LANE_LABELS] = info.id, restored["row"], info.length
+        place = (info.id, restored["row"], info.length)
+        self._lanes.restore(lane, place, restored["values"], restored["reward"], info.total_reward)
 
     def _abandon(self) -> None:
         if not self._closed and not self._appender.stopped:
@@ -128,14 +128,15 @@ class Writer(_Streams):
 
     def __init__(self, store: "Store", tags: Tags, counter: str | None) -> None:
         super().__init__(store, 1, tags, counter)
-        self._steps = np.zeros((1, commit.STEP_WORDS), np.int64)
+        lanes = self._lanes
         # Memory views, because they set one number several times faster than NumPy does.
-        self._step, self._reward, self._lane = self._steps[0].data, self._lanes.rewards.data, self._lanes.lanes[0].data
+        self._step, self._reward, self._lane = lanes.steps[0].data, lanes.rewards.data, lanes.lanes[0].data
         self._slots = [
             (values[0, ...], column.values.shape, column.values.dtype, column.label)
-            for values, column in zip(self._lanes.values, self._schema.columns, strict=True)
+            for values, column in zip(lanes.values, self._schema.columns, strict=True)
         ]
         self._flat = [column.label for column in self._schema.columns] == ["obs", "action"]
+        self._labels = self._plain_labels
 
     @property
     def episode_id(self) -> int | None:
@@ -146,13 +147,16 @@ class Writer(_Streams):
     def reset(self, obs: Any, seed: int | None = None, *, tags: Tags = None, group: str | int | None = None) -> None:
         """Begin an episode, leaving an open one interrupted. `tags` are added to the writer's own."""
         parts = zip(flatten(self._schema.observation_space, obs, "obs"), self._slots, strict=False)
-        first = [cast(part, shape, dtype, label)[None] for part, (_, shape, dtype, label) in parts]
-        labels = encode_labels({**self._tags, **plain_tags(tags)}, seed, group)
+        first = [cast(part, shape, dtype, label) for part, (_, shape, dtype, label) in parts]
+        plain = seed is None and tags is None and group is None
+        labels = self._plain_labels if plain else encode_labels({**self._tags, **plain_tags(tags)}, seed, group)
         self._ready()
         if self._lane[commit.LANE_EPISODE] >= 0:
             self._end(_ONLY, at.INTERRUPTED)
-        self._lanes.set_labels([0], labels)
-        self._lanes.begin(_ONLY, first)
+        if labels != self._labels:
+            self._lanes.set_labels([0], labels)
+            self._labels = labels
+        self._lanes.begin(0, first)
 
     def step(
         self,
@@ -169,17 +173,17 @@ class Writer(_Streams):
             appender = self._ready()
         if self._lane[commit.LANE_EPISODE] == commit.NOT_RESET:
             raise StateError("no episode is open; call reset() first, and again after each episode's end")
-        parts = (next_obs, action) if self._flat and not extras else step_parts(self._schema, next_obs, action, extras)
-        for part, (slot, shape, dtype, label) in zip(parts, self._slots):  # noqa: B905
-            if type(part) is np.ndarray and part.dtype is dtype and part.shape == shape:
-                slot[...] = part
-            else:
-                slot[...] = cast(part, shape, dtype, label)
+        if self._flat and not extras:
+            _stage(next_obs, self._slots[0])
+            _stage(action, self._slots[1])
+        else:
+            for part, slot in zip(step_parts(self._schema, next_obs, action, extras), self._slots, strict=True):
+                _stage(part, slot)
         self._reward[0] = reward if type(reward) in _REALS else _one(reward, _FLOAT64, "reward")
         if type(terminated) not in _FLAG_TYPES or type(truncated) not in _FLAG_TYPES:
             terminated, truncated = _one(terminated, _BOOL, "terminated"), _one(truncated, _BOOL, "truncated")
         self._step[commit.STEP_FLAGS] = at.TERMINATED if terminated else at.TRUNCATED if truncated else 0
-        appender.commit_steps(self._lanes, self._steps, appender.token)
+        appender.commit(self._lanes, 1)
         return self._step[commit.STEP_ROW]
 
     def end(self, ending: str = "truncated", tags: Tags = None) -> None:
@@ -200,7 +204,6 @@ class VectorWriter(_Streams):
     def __init__(self, store: "Store", num_envs: int, tags: Tags, counter: str | None) -> None:
         self._count = whole_number(num_envs, "num_envs", most=1 << 24)
         super().__init__(store, self._count, tags, counter)
-        self._lanes.set_labels(range(self._count), self._plain_labels)
         self._seeded = np.zeros(self._count, bool)
 
     @property
@@ -221,6 +224,7 @@ class VectorWriter(_Streams):
         return whole_number(env, "env", 0, self._count - 1)
 
     def reset(self, obs: Any, seeds: Sequence[int | None] | None = None, *, mask: Any = None) -> None:
+        """Begin an episode in each chosen environment, leaving an open one interrupted."""
         which = self._chosen(mask)
         first = [part[which] for part in self._batched(flatten(self._schema.observation_space, obs, "obs"))]
         if seeds is not None and (not isinstance(seeds, Sequence | np.ndarray) or len(seeds) != self._count):
@@ -256,16 +260,19 @@ class VectorWriter(_Streams):
         cut = cast(truncated, shape, _BOOL, "truncated") * at.TRUNCATED
         flags = np.where(cast(terminated, shape, _BOOL, "terminated"), at.TERMINATED, cut)
 
-        steps, ids = np.empty((len(which), commit.STEP_WORDS), np.int64), np.full(shape, -1)
+        steps, ids = self._lanes.steps[: len(which)], np.full(shape, -1)
+        self._lanes.words[commit.NUM_STEPS] = len(which)
         steps[:, commit.STEP_LANE] = steps[:, commit.STEP_VALUE] = which
         steps[:, commit.STEP_FLAGS] = flags[which]
         if len(which):
-            appender.commit_steps(self._lanes, steps, appender.token)
+            appender.commit(self._lanes, len(which))
         ids[which] = steps[:, commit.STEP_ROW]
         return ids
 
     def end(self, env: int, ending: str = "truncated", tags: Tags = None) -> None:
+        """As `Writer.end`, for one environment."""
         self._end_by_hand(self._env(env), ending, tags)
 
     def resume(self, env: int, episode_id: int) -> None:
+        """As `Writer.resume`, for one environment."""
         self._resume(self._env(env), episode_id)
