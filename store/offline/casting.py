@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -81,6 +82,12 @@ def rescaled(cast: Cast, bounds: Space) -> Cast:
         return np.where(finite.reshape(cast.shape), (low + high + np.clip(actions, -1, 1) * (high - low)) / 2, actions)
 
     return Cast(cast.source, cast.shape, cast.dtype, change)
+
+
+def has_bounds(space: Space) -> bool:
+    """False for a continuous space without any, which is what is inferred from a file that states none."""
+    boxes: list[Any] = [leaf for _, leaf in space_leaves(space) if is_continuous(leaf)]
+    return not boxes or any((box.bounded_below & box.bounded_above).any() for box in boxes)
 
 
 def is_continuous(space: Space) -> bool:

@@ -14,15 +14,18 @@ from gymnasium import Space
 from replaystore.store.creation import is_vacant
 from replaystore.store.errors import DamagedError, InvalidError, ReplayStoreError
 from replaystore.store.files import disk_errors
+from replaystore.store.offline.appending import Heading, append_episodes, held_episodes
 from replaystore.store.offline.assembly import Assembler, Spaces
+from replaystore.store.offline.casting import has_bounds
 from replaystore.store.offline.environment import Environment, environment_of
 from replaystore.store.offline.formats import streams_of
 from replaystore.store.offline.inference import extra_column, infer_extras, infer_space
 from replaystore.store.offline.joining import Joined, Joiner
+from replaystore.store.offline.limits import MiB
 from replaystore.store.offline.options import ImportOptions, parse_options
 from replaystore.store.offline.overlap import Overlap
 from replaystore.store.offline.protocol import DONE, GOES_ON, TERMINATED, TRUNCATED, Damage, name_of
-from replaystore.store.offline.readers.store import state_of
+from replaystore.store.offline.readers.store import state_of, step_bytes
 from replaystore.store.offline.scratch import clear, scratch_folder
 from replaystore.store.offline.sources import Source, store_of
 from replaystore.store.offline.space_json import space_leaves
@@ -30,6 +33,7 @@ from replaystore.store.offline.staging import Stage
 from replaystore.store.offline.summary import Findings, ImportSummary, listed
 from replaystore.store.offline.survey import Survey, survey_stream
 from replaystore.store.store import Store
+from replaystore.store.values import encode_labels, plain_tags
 
 Progress = Callable[[float, float | None, str], None]
 """Called with the work done, all the work, and what is being done."""
@@ -37,6 +41,8 @@ Progress = Callable[[float, float | None, str], None]
 DIGEST_TAG = "origin_digest"
 _ENDINGS = {GOES_ON: "interrupted", TERMINATED: "terminated", TRUNCATED: "truncated", DONE: "terminated"}
 _READING_SHARE = 70  # of a progress bar of 100
+_COMMIT_BYTES = 2 * MiB
+_COMMIT_EPISODES = 500
 
 
 def import_source(
@@ -87,6 +93,7 @@ class _Import:
         self._scratch = scratch
         self._progress = progress
         self._damage: list[str] = []
+        self._plain_labels = "", b""
 
         progress(0, 100, "opening")
         shutil.rmtree(scratch / "unpacked", ignore_errors=True)
@@ -178,7 +185,8 @@ class _Import:
     def _plan(self, survey: Survey, spaces: Spaces, findings: Findings) -> Assembler:
         option = self._options.actions_normalized
         normalized = survey.stream.actions_normalized if option is None else option
-        bounds = _first([survey.stream.action_space, self._environment.action_space, spaces.action])
+        candidates = [survey.stream.action_space, self._environment.action_space, spaces.action]
+        bounds = next((space for space in candidates if space is not None and has_bounds(space)), spaces.action)
         assembler = Assembler(survey, spaces, bounds if normalized else None, self._scratch)
         leaves = [extra_column(name, path) for name, space in spaces.extras.items() for path, _ in space_leaves(space)]
         findings.add_stream(survey, assembler, [name_of(leaf) for leaf in leaves], self._environment.step_limit)
@@ -199,20 +207,20 @@ class _Import:
         total, seen, due, repeats, dropped, shown = sum(survey.rows for survey in surveys.values()), 0, 0, 0, 0, 0
         for number, survey in surveys.items():
             joiner = Joiner(survey, self._environment.step_limit, self._options.policy)
+            committer = _Committer(store, assemblers[number], self._counter, self._scratch)
             for episode in joiner.episodes(stage.second_pass(number, survey.stream)):
                 ending = episode.facts.get("ending", _ENDINGS[episode.end])
                 findings.add_episode(episode, ending)
-                arrays = assemblers[number].arrays(episode)
-                held = overlap.steps_held(arrays)
+                held = overlap.steps_held(episode, assemblers[number])
                 due += episode.length - held
                 if due > committed and held < episode.length:
-                    arguments = (arrays.after(held) if held else arrays).arguments(spaces)
-                    labels = self._labels(episode, survey, number)
-                    store.append_episode(**arguments, **labels, ending=ending, counter=self._counter)
+                    rest = episode.after(held) if held else episode
+                    committer.add(rest, ending, self._labels(rest, survey, number))
                 seen += episode.length
                 if seen - shown > total / 200:
                     shown = seen
                     self._progress(_READING_SHARE + (100 - _READING_SHARE) * seen / total, 100, "writing")
+            committer.flush()
             repeats, dropped = repeats + joiner.repeats, dropped + joiner.damaged_episodes
         store.sync()
         self._progress(100, 100, "writing")
@@ -224,7 +232,7 @@ class _Import:
     def _overlap(self, store: Store, surveys: Iterable[Survey], committed: int) -> Overlap:
         origins = {self._source.shown(file) for survey in surveys for file in survey.files}
         earlier = []
-        for episode in store.episodes():
+        for episode in held_episodes(store):
             digest = episode.tags.get(DIGEST_TAG)
             if digest == self._digest and not committed:
                 raise InvalidError(
@@ -235,8 +243,11 @@ class _Import:
                 earlier.append(episode.id)
         return Overlap(store, earlier, lambda: self._progress(_READING_SHARE, 100, "comparing"))
 
-    def _labels(self, episode: Joined, survey: Survey, stream_number: int) -> dict[str, Any]:
-        name, agent, policy = episode.label
+    def _labels(self, episode: Joined, survey: Survey, stream_number: int) -> bytes:
+        (name, agent, policy), file = episode.label, episode.pieces[0].file
+        is_plain = episode.label == (None, None, None)  # as in D4RL, where a file's episodes have the same labels
+        if is_plain and self._plain_labels[0] == file:
+            return self._plain_labels[1]
         tags: dict[str, Any] = {}
         if agent is not None:
             tags["agent"] = int(agent) if agent.isascii() and agent.isdigit() and len(agent) < 16 else agent
@@ -244,12 +255,40 @@ class _Import:
             tags["policy"] = policy
         if name is not None:
             tags["origin_episode"] = name
-        tags |= episode.facts.get("tags", {})
-        tags |= {"origin": self._source.shown(episode.pieces[0].file), DIGEST_TAG: self._digest}
+        tags |= plain_tags(episode.facts.get("tags"))
+        tags |= {"origin": self._source.shown(file), DIGEST_TAG: self._digest}
         group = episode.facts.get("group")
         if group is None and name is not None and (len(survey.agents) > 1 or len(survey.policies) > 1):
             group = f"{self._digest[:8]}-{stream_number}-{name}"  # ids recur between runs
-        return {"tags": tags, "seed": episode.facts.get("seed"), "group": group}
+        labels = encode_labels(tags, episode.facts.get("seed"), group)
+        if is_plain:
+            self._plain_labels = file, labels
+        return labels
+
+
+class _Committer:
+    """Gathers one stream's episodes until they are worth a commit."""
+
+    def __init__(self, store: Store, assembler: Assembler, counter: str, scratch: Path) -> None:
+        self._store, self._assembler, self._counter, self._scratch = store, assembler, counter, scratch
+        # A store with max_bytes may have no room for more than an episode at a time.
+        self._most_steps = 0 if store.max_bytes else _COMMIT_BYTES // (step_bytes(store) + 100)
+        self._episodes: list[Joined] = []
+        self._headings: list[Heading] = []
+        self._steps = 0
+
+    def add(self, episode: Joined, ending: str, labels: bytes) -> None:
+        self._episodes.append(episode)
+        self._headings.append(Heading(episode.length, ending, episode.has_final_observation, labels))
+        self._steps += episode.length
+        if self._steps >= self._most_steps or len(self._episodes) >= _COMMIT_EPISODES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._episodes:
+            arrays = self._assembler.arrays(self._episodes)
+            append_episodes(self._store, self._headings, arrays, self._scratch, self._counter)
+        self._episodes, self._headings, self._steps = [], [], 0
 
 
 def _first(spaces: Iterable[Space | None]) -> Space | None:

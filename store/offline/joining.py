@@ -5,7 +5,7 @@ where the file cannot flag that, where the step index starts again, and where ne
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -41,6 +41,15 @@ class Joined:
     has_final_observation: bool
     broken_off: bool
     """It stops without a flag, because the following row does not continue it."""
+
+    def after(self, steps: int) -> "Joined":
+        """Without its first steps, and so without the seed that started it."""
+        pieces, start = [], 0
+        for piece in self.pieces:
+            if start + len(piece) > steps:
+                pieces.append(piece.take(slice(max(steps - start, 0), None)))
+            start += len(piece)
+        return replace(self, pieces=pieces, length=self.length - steps, facts=self.facts | Facts(seed=None))
 
 
 @dataclass(slots=True)

@@ -13,7 +13,8 @@ from replaystore.store.creation import is_vacant
 from replaystore.store.episodes import EpisodeInfo
 from replaystore.store.errors import InvalidError
 from replaystore.store.files import disk_errors
-from replaystore.store.offline.assembly import Arrays, Spaces, allocate, filler
+from replaystore.store.offline.appending import Arrays, Heading, allocate, append_episodes, held_episodes
+from replaystore.store.offline.assembly import Spaces, filler
 from replaystore.store.offline.cache import fits
 from replaystore.store.offline.exporting import Where, counting, reading
 from replaystore.store.offline.importing import Progress
@@ -25,6 +26,7 @@ from replaystore.store.offline.scratch import scratch_folder
 from replaystore.store.offline.sources import store_of
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.store import Store
+from replaystore.store.values import encode_labels
 
 _FROM = "merged_from"
 """The tag that names an episode's source: the store's UUID, the episode's id, and the steps that were copied."""
@@ -46,6 +48,7 @@ def merge(
     target: str | os.PathLike[str],
     *,
     where: Where | None = None,
+    capacity: int | None = None,
     progress: Progress | None = None,
 ) -> MergeSummary:
     """Copy the episodes that `where` accepts into `target`, creating it if need be, each episode's rows together.
@@ -67,7 +70,7 @@ def merge(
         if not any(chosen):
             raise InvalidError("No episode matches the filter." if any(map(len, stores)) else "There are no episodes.")
         scratch = stack.enter_context(scratch_folder(path, lambda: progress(0, None, "waiting") if progress else None))
-        merged = stack.enter_context(_open_target(path, stores))
+        merged = stack.enter_context(_open_target(path, stores, capacity))
         total = sum(info.length - info.first_step for infos in chosen for info in infos)
         copier, advance = _Copier(merged, scratch), counting(progress, total)
         for store, infos in zip(stores, chosen, strict=True):
@@ -80,7 +83,7 @@ def merge(
     return MergeSummary(sum(map(len, chosen)), total, copier.added, list(dict.fromkeys(left_out)))
 
 
-def _open_target(path: Path, sources: Sequence[Store]) -> Store:
+def _open_target(path: Path, sources: Sequence[Store], capacity: int | None) -> Store:
     with contextlib.ExitStack() as stack:
         model = sources[0] if is_vacant(path) else stack.enter_context(Store(path, readonly=True))
         observation, action = model.observation_space, model.action_space
@@ -94,11 +97,11 @@ def _open_target(path: Path, sources: Sequence[Store]) -> Store:
                     f"has {observation} and {action}. `replaystore import` casts a store to other spaces."
                 )
     if not is_vacant(path):
-        return Store(path)
+        return Store(path, capacity=capacity)
     extras: dict[str, Space] = {}
     for source in sources:
         extras |= {name: space for name, space in source.extra_spaces.items() if name not in extras}
-    return Store(path, observation, action, extras=extras)
+    return Store(path, observation, action, capacity=capacity, extras=extras)
 
 
 def _widest(spaces: Sequence[Space]) -> Space:
@@ -112,7 +115,7 @@ class _Copier:
         self._spaces = Spaces(target.observation_space, target.action_space, target.extra_spaces)
         self._copied: dict[str, int] = {}  # the step up to which each source episode is held
         self._owners: dict[str | int, str] = {}  # the source whose game each group is
-        for info in target.episodes():
+        for info in held_episodes(target):
             episode, _, stop = str(info.tags.get(_FROM, "")).rpartition(":")
             if stop.isdigit():
                 self._copied[episode] = max(self._copied.get(episode, 0), int(stop))
@@ -130,13 +133,10 @@ class _Copier:
         facts, group = facts_of(info), info.group
         if group is not None and self._owners.setdefault(group, source) != source:
             group = f"{source}-{group}"
-        self._target.append_episode(
-            **self._arrays(store, info, start - info.first_step).arguments(self._spaces),
-            ending=facts["ending"],
-            tags={**info.tags, _FROM: f"{source}:{info.id}:{info.length}"},
-            seed=None if start else info.seed,
-            group=group,
-        )
+        tags = {**info.tags, _FROM: f"{source}:{info.id}:{info.length}"}
+        labels = encode_labels(tags, None if start else info.seed, group)
+        heading = Heading(info.length - start, facts["ending"], info.has_final_observation, labels)
+        append_episodes(self._target, [heading], self._arrays(store, info, start - info.first_step), self._scratch)
         self._copied[f"{source}:{info.id}"] = info.length
         self.added += info.length - start
 
@@ -144,8 +144,8 @@ class _Copier:
         columns = self._columns(store, info, first)
         length = len(columns[REWARD])
 
-        def leaves(role: str, space: Space, rows: int) -> list[np.ndarray]:
-            return [columns[role, *path][:rows] for path, _ in space_leaves(space)]
+        def leaves(role: str, space: Space) -> list[np.ndarray]:
+            return [columns[role, *path] for path, _ in space_leaves(space)]
 
         extras: list[np.ndarray] = []
         for name, space in self._spaces.extras.items():
@@ -153,8 +153,8 @@ class _Copier:
             for path, leaf in space_leaves(space):
                 missing = np.broadcast_to(filler(np.dtype(leaf.dtype)), (length, *(leaf.shape or ())))
                 extras.append(columns[extra_column(name, path)] if has else missing)
-        observations = leaves("obs", self._spaces.observation, length + info.has_final_observation)
-        return Arrays(observations, leaves("action", self._spaces.action, length), columns[REWARD], extras)
+        observations, actions = leaves("obs", self._spaces.observation), leaves("action", self._spaces.action)
+        return Arrays(observations, [leaf[-1:] for leaf in observations], actions, columns[REWARD], extras)
 
     def _columns(self, store: Store, info: EpisodeInfo, first: int) -> Columns:
         last, rows = info.length - info.first_step, max(BLOCK_BYTES // step_bytes(store), 1)

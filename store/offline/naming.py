@@ -143,11 +143,17 @@ def _mapped(role: str, patterns: Sequence[str], names: Sequence[Key]) -> _Found:
             depth = pattern.count("/") + 1
             if group := [name for name in names if plain(text_of(name[:depth])) == wanted]:
                 return {(role, *name[depth:]): (name,) for name in group}
-        matches = matches or [name for name in names if plain(str(name[-1])) == wanted][:1]
+        if not matches:  # a key of a group, such as robomimic has in both obs and next_obs
+            matches = [name for name in names if plain(str(name[-1])) == wanted]
+            matches = sorted(matches, key=lambda name: _is_next(name) != (role == "next_obs"))[:1]
         if not matches:
             raise InvalidError(f"the {role} column {pattern!r} is not there: {_listed(names)}")
         chosen += matches
     return {(role,): tuple(chosen)} if chosen else {}
+
+
+def _is_next(name: Key) -> bool:
+    return plain(str(name[0])) in _ALIASES["next_obs"].split()
 
 
 def _successors(observations: _Found, names: Sequence[Key]) -> _Found:

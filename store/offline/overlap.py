@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from replaystore.store.offline.assembly import Arrays
+from replaystore.store.offline.assembly import Assembler
+from replaystore.store.offline.joining import Joined
 from replaystore.store.spaces import flatten
 from replaystore.store.store import Store
 
@@ -24,11 +25,12 @@ class Overlap:
                 self._unfinished.setdefault(_digest(leaves, 0, 1), set()).add(len(episode.rewards))
             progress()
 
-    def steps_held(self, arrays: Arrays) -> int:
+    def steps_held(self, episode: Joined, assembler: Assembler) -> int:
         """How many of this episode's first steps the store has. Each held episode answers for one new one."""
         if not self._held:
             return 0
-        leaves, length, start = [*arrays.observations, *arrays.actions, arrays.rewards], len(arrays.rewards), 0
+        arrays = assembler.arrays([episode])
+        leaves, length, start = [*arrays.observations, *arrays.actions, arrays.rewards], episode.length, 0
         while start < length:
             shorter = self._unfinished.get(_digest(leaves, start, start + 1), ())
             stops = sorted({length, *(start + size for size in shorter if start + size < length)}, reverse=True)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaystore.store.offline.assembly import Assembler
-from replaystore.store.offline.casting import is_continuous
+from replaystore.store.offline.casting import has_bounds, is_continuous
 from replaystore.store.offline.joining import Joined
 from replaystore.store.offline.protocol import DONE, REWARD, TERMINATED, name_of
 from replaystore.store.offline.survey import Survey
@@ -70,7 +70,7 @@ class Findings:
             if key[0] != "extra" and profile.has_nan:
                 self._warnings[f"{name_of(key)} holds NaN, which is kept as it is."] = None
 
-    def add_actions(self, survey: Survey, bounds: Space | None, normalized: bool, settled: bool) -> None:
+    def add_actions(self, survey: Survey, bounds: Space, normalized: bool, settled: bool) -> None:
         """`settled` tells that an option, rather than a default, says whether the actions are normalised."""
         profiles = [profile for key, profile in survey.profiles.items() if key[0] == "action"]
         if settled or not any(p.dtype.kind == "f" for p in profiles) or isinstance(bounds, spaces.Discrete):
@@ -81,14 +81,14 @@ class Findings:
                 "(--no-actions-normalized)."
             ] = None
             return
-        way_out = "--actions-normalized" if bounds is not None else "--actions-normalized with --env"
+        way_out = "--actions-normalized" if has_bounds(bounds) else "--actions-normalized with --env"
         if survey.stream.format.startswith("rllib") and survey.stream.action_space is None:
             self._assumed[f"Actions are in the environment's units, as RLlib's reader takes them ({way_out})."] = None
         if not isinstance(bounds, spaces.Box) or not is_continuous(bounds) or not bounds.is_bounded():
             return
         least, most, low, high = profiles[0].low, profiles[0].high, bounds.low.min(), bounds.high.max()
         advice = f"the environment's bounds are [{low:g}, {high:g}]. If they are normalised, pass {way_out}."
-        if least >= -1 and most <= 1 and (low < -1 or high > 1) and survey.stream.action_space is None:
+        if least >= -1 and most <= 1 and (low < -1 or high > 1):
             self._warnings[f"Every action lies in [-1, 1], but {advice}"] = None
         elif not np.allclose(np.clip([least, most], low, high), [least, most], rtol=1e-4, atol=1e-4):
             self._warnings[f"Some actions lie outside what the environment takes: {advice}"] = None

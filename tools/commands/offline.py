@@ -19,9 +19,8 @@ _DAMAGE_SHOWN = 5
 
 
 def register(app: typer.Typer) -> None:
-    app.command("import")(import_source)
-    app.command()(export)
-    app.command()(merge)
+    for name, command in (("import", import_source), ("export", export), ("merge", merge)):
+        app.command(name, rich_help_panel="Move data")(command)
 
 
 def import_source(
@@ -150,6 +149,9 @@ def merge(
         list[str], typer.Argument(metavar="SOURCE... STORE", help="The stores to copy from, then the one to copy to.")
     ],
     where: Where = None,
+    capacity: Annotated[
+        int | None, typer.Option(metavar="N", help="The new store's capacity. By default it is unbounded.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Copy episodes from several stores into one."""
@@ -164,7 +166,7 @@ def merge(
     with contextlib.ExitStack() as stack:
         stores = [stack.enter_context(open_for_reading(source)) for source in sources]
         with progress(f"Merging into {target}") as update:
-            summary = offline.merge(stores, target, where=accepts, progress=update)
+            summary = offline.merge(stores, target, where=accepts, capacity=capacity, progress=update)
     if as_json:
         print_json(asdict(summary))
         return

@@ -40,6 +40,9 @@ def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
     if (np.diff(ends, prepend=0) < 0).any() or (ends[-1] if len(ends) else 0) != length:
         raise ValueError(f"meta/episode_ends must rise to the {length:,} rows of data/, but ends with {ends[-3:]}")
 
+    for name in naming.of("obs", "action"):
+        arrays[name].is_dense = True
+
     def more(columns: Columns, start: int, stop: int) -> dict[str, Facts]:
         columns[EPISODE], _, facts = episodes_of_rows(ends, start, stop)
         return facts
@@ -49,11 +52,16 @@ def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
 
     observed = ", ".join(str(name[-1]) for name in naming.of("obs"))
     assumed = [] if "obs" in options.mapping else [f"The observation is {observed} (--column obs=NAME)."]
+    if sparse := [text_of(name) for name, array in arrays.items() if not array.is_dense and array.lacks_chunks()]:
+        assumed.append(f"Chunks that are absent from {', '.join(sparse)} hold the array's fill value, as in Zarr.")
     yield Stream("diffusion-policy-zarr", root, parts, bounded=True, assumed=assumed)
 
 
 class _Array:
-    """A Zarr array whose codecs are known to be harmless, and which does not fill a lost chunk with zeros."""
+    """A Zarr array whose codecs are known to be harmless.
+
+    Zarr may leave out a chunk of zeros. That is likely of rewards, but in a dense array the chunk was lost.
+    """
 
     def __init__(self, folder: Path, store_bytes: int) -> None:
         import zarr
@@ -72,12 +80,16 @@ class _Array:
         self._folder, self._separator = folder, described.get("dimension_separator") or "."
         self._array = zarr.open_array(folder, mode="r", zarr_format=2)
         self._is_constant = all(path.name.startswith(".") for path in folder.iterdir())
+        self.is_dense = False
+
+    def lacks_chunks(self) -> bool:
+        return self._array.nchunks_initialized < self._array.nchunks
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         chunks = self._array.chunks
         across = [range(-(-size // chunk)) for size, chunk in zip(self.shape[1:], chunks[1:], strict=True)]
         for chunk in range(rows.start // chunks[0], -(-min(rows.stop, self.shape[0]) // chunks[0])):
             names = (self._separator.join(map(str, index)) for index in product([chunk], *across))
-            if not self._is_constant and not any((self._folder / name).is_file() for name in names):
+            if self.is_dense and not self._is_constant and not any((self._folder / name).is_file() for name in names):
                 raise ValueError(f"chunk {chunk} of {self._folder.name} is missing")
         return np.asarray(self._array[rows])

@@ -25,6 +25,7 @@ from replaystore.store.offline.protocol import (
     sliced,
 )
 from replaystore.store.offline.readers import hdf5
+from replaystore.store.offline.readers.inflating import inflating
 
 _NOT_PER_STEP = ("metadata", "virtual")
 _NOTES = ("spaces", "episode_ends", "episodes", "episode_offsets")
@@ -42,7 +43,9 @@ def read_hdf5(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]
 
     def parts() -> Iterator[Part]:
         with hdf5.open_file(path) as file:
-            yield from _parts(path, *contents(file), path.stat().st_size, options)
+            arrays, notes = contents(file)
+            arrays = {name: inflating(array) for name, array in arrays.items()}
+            yield from _parts(path, arrays, notes, path.stat().st_size, options)
 
     with hdf5.open_file(path) as file:
         arrays, notes = contents(file)
@@ -105,7 +108,7 @@ def _are_ours(arrays: Mapping[Key, Any], notes: Mapping[str, Any], options: Impo
 
 
 def _length(arrays: Mapping[Key, Any], options: ImportOptions) -> int:
-    return len(arrays[find_naming(_with_rows(arrays), options.mapping).of("action")[0]])
+    return arrays[find_naming(_with_rows(arrays), options.mapping).of("action")[0]].shape[0]
 
 
 def _with_rows(arrays: Mapping[Key, Any]) -> list[Key]:

@@ -40,7 +40,8 @@ class _Batch(NamedTuple):
 
 def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
     for files in _runs(paths):
-        yield Stream("rllib-json", files[0], partial(_parts, files, options))
+        is_worker = _WORKER_FILE.fullmatch(files[0].name)
+        yield Stream("rllib-json", files[0], partial(_parts, files, options), separate_files=not is_worker)
 
 
 def _runs(paths: Sequence[Path]) -> list[list[Path]]:

@@ -35,7 +35,7 @@ def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
                 tags = shared | ({"splits": splits[name]} if name in splits else {})
                 yield from guarded(f"{path}, {name}", partial(_demo, path, data, name, tags, size, options))
 
-    assumed = ["A demonstration is terminated if `dones` is 1 on its last step, and otherwise has no end flag."]
+    assumed = ["A demonstration is done if `dones` is 1 on its last step, else it has no end (--column done=none)."]
     with hdf5.open_file(path) as file:
         first = hdf5.child(file, "data")[next(iter(file["data"]))]
         if "obs" not in options.mapping:
@@ -60,7 +60,7 @@ def _demo(
 
     def more(columns: Columns, start: int, stop: int) -> dict[str, Facts]:
         if ("done",) in columns:  # it may mark success on any step, which is worth keeping
-            columns["extra", "dones"] = columns[("terminated",)] = columns.pop(("done",))
+            columns["extra", "dones"] = columns[("done",)]
         columns[EPISODE] = np.full(stop - start, name[:256])
         return {name[:256]: Facts(length=length, tags=tags)}
 

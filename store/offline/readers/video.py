@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore.store.errors import import_extra
+from replaystore.store.errors import MissingExtraError, import_extra
 
 _SECONDS_WORTH_A_SEEK = 2.0
 
@@ -25,7 +25,10 @@ class Video:
     def frame(self, path: Path, time: float, tolerance: float) -> np.ndarray:
         if path != self._path:
             self.close()
-            av = import_extra("av", "video")
+            try:
+                av = import_extra("av", "video")
+            except MissingExtraError as error:
+                raise MissingExtraError(f"{error}. Or leave the video out, with --column obs=NAME.") from error
             # With the container's format fixed, a playlist under this name cannot send FFmpeg elsewhere.
             self._container = self._open.enter_context(av.open(self._open.enter_context(path.open("rb")), format="mp4"))
             self._path = path

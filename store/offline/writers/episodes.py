@@ -41,6 +41,12 @@ class Episodes:
     advance: Callable[[int], None]
     dropped: int = 0
 
+    def settle_final_observations(self) -> bool:
+        """For a format that gives a next observation to all steps or to none: whether it gives them."""
+        if with_next := any(episode.has_final_observation for episode in self.chosen):
+            self.require_final_observations()
+        return with_next
+
     def require_final_observations(self) -> None:
         """For a format that must give every step a next observation: a step that lacks one and would be bootstrapped
         from is dropped, so its own observation becomes the final one."""

@@ -67,9 +67,7 @@ class _GrowingArray:
 
 
 def _write(episodes: Episodes, create: _Create) -> None:
-    with_next = any(episode.has_final_observation for episode in episodes.chosen)
-    if with_next:
-        episodes.require_final_observations()
+    with_next = episodes.settle_final_observations()
     extras = episodes.names_under_infos()
     ends = np.cumsum([episode.length for episode in episodes.chosen])
     arrays: dict[Key, Any] = {}

@@ -16,6 +16,7 @@ from replaystore.store.spaces import unflatten
 
 
 def write(episodes: Episodes, path: Path, name: Path) -> None:
+    with_next = episodes.settle_final_observations()
     extras = episodes.names_beside()
     has_policies = any(_policy(episode) != "default_policy" for episode in episodes.chosen)
     games: dict[Hashable, tuple[int, set[int]]] = {}
@@ -26,8 +27,7 @@ def write(episodes: Episodes, path: Path, name: Path) -> None:
             agent = _agent_index(episode, taken)
             for start, columns in episodes.blocks(episode):
                 count = len(columns[("reward",)])
-                has_next = episode.has_final_observation or start + count < episode.length
-                batch = _batch(episodes, columns, has_next, extras)
+                batch = _batch(episodes, columns, with_next, extras)
                 first = episode.info.first_step + start
                 batch |= {
                     "eps_id": [eps_id] * count,
@@ -55,13 +55,13 @@ def _agent_index(episode: Chosen, taken: set[int]) -> int:
     return index
 
 
-def _batch(episodes: Episodes, columns: Columns, has_next: bool, extras: dict[str, str]) -> dict[str, Any]:
+def _batch(episodes: Episodes, columns: Columns, with_next: bool, extras: dict[str, str]) -> dict[str, Any]:
     def nested(role: str, space: Any) -> Any:
         return unflatten(space, [column for key, column in columns.items() if key[0] == role])
 
     store = episodes.store
     batch = {"obs": _packed(nested("obs", store.observation_space))}
-    if has_next:
+    if with_next:
         batch["new_obs"] = _packed(nested("next_obs", store.observation_space))
     values = {
         "actions": nested("action", store.action_space),
