@@ -62,7 +62,7 @@ class Curves:
             values = dict(_numbers(json.loads(line.decode("utf-8-sig"))))
             steps = values.pop(STEPS_KEY)
         except (ValueError, KeyError, OverflowError, RecursionError):
-            if not line.endswith(b"\n"):
+            if b"\n" not in line and b"\r" not in line:
                 return False
             if not self._curves and not self._lines:
                 raise InvalidError(

@@ -20,8 +20,12 @@ def replacing(output: Path) -> Iterator[Path]:
     output = output.expanduser()
     if output.is_dir():
         raise InvalidError(f"--output names a file, and {output} is a folder.")
-    output.parent.mkdir(parents=True, exist_ok=True)
     partial = output.with_name(f".replaystore-{os.getpid()}.partial")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except OSError as error:
+        raise InvalidError(f"Cannot write {output}: {error.strerror}. Choose another place with --output.") from error
     try:
         yield partial
         partial.replace(output)

@@ -41,6 +41,11 @@ def panels(path: Path, kind: str, amount: int) -> Iterator[Sequence[Any]]:
         figure.savefig(path, format=kind, dpi=130)
 
 
+def _drawable(values: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Matplotlib's axes overflow near the largest float, so such values count as not finite."""
+    return np.where(np.abs(values) < 1e300, values, np.nan)
+
+
 def _legend(axes: Any, handles: list[Any], labels: Sequence[str]) -> None:
     axes.legend(handles, [text(label) for label in labels], loc="upper left", bbox_to_anchor=(1, 1))
 
@@ -50,7 +55,7 @@ def draw_returns(axes: Any, sources: Mapping[str, Sequence[EpisodeInfo]], smooth
     window = smooth or default_window(max(map(len, sources.values())))
     for episodes in sources.values():
         ids = np.array([episode.id for episode in episodes])
-        returns = np.array([episode.total_reward for episode in episodes])
+        returns = _drawable([episode.total_reward for episode in episodes])
         mean = running_mean(returns, window)
         dots, kept = thin(returns, MOST_POINTS), thin(mean, MOST_POINTS)
         lines += axes.plot(ids[kept], mean[kept], linewidth=1.8, zorder=3)
@@ -68,8 +73,9 @@ def draw_traces(stack: Sequence[Any], episode: EpisodeInfo, traces: Sequence[Tra
         style = {"drawstyle": "steps-mid" if trace.discrete else "default", "linewidth": 1.1}
         drawn = []
         for line in trace.lines:
-            drawn += axes.plot(line.t, line.values, marker="." if len(line.t) < 40 else "", **style)
-            faults = line.t[~np.isfinite(line.values)]
+            values = _drawable(line.values)
+            drawn += axes.plot(line.t, values, marker="." if len(line.t) < 40 else "", **style)
+            faults = line.t[~np.isfinite(values)]
             axes.plot(faults, np.full(len(faults), 0.5), "rx", transform=axes.get_xaxis_transform())
         shown = f" ({len(trace.lines)} of {trace.dimensions})" if len(trace.lines) < trace.dimensions else ""
         axes.set_title(text(trace.name) + shown, fontsize="medium")
@@ -88,10 +94,8 @@ def draw_curves(
     for axes, metric in zip(stack, metrics, strict=True):
         for index, (name, curves) in enumerate(runs.items()):
             if metric in curves:
-                steps, values = (
-                    np.array(curves[metric].steps),
-                    running_mean(np.array(curves[metric].values), smooth or 1),
-                )
+                steps = np.array(curves[metric].steps)
+                values = running_mean(_drawable(curves[metric].values), smooth or 1)
                 kept = thin(values, MOST_POINTS)
                 style = {"color": f"C{index}", "linestyle": ("-", "--", ":", "-.")[index // 10 % 4]}
                 (lines[name],) = axes.plot(steps[kept], values[kept], marker="." if len(steps) < 30 else "", **style)

@@ -43,6 +43,7 @@ def describe_store(store: Store, episodes: Sequence[EpisodeInfo]) -> dict[str, A
         "raw_bytes": sum(raw for _, raw in usage.values()),
         "compression": _compression(columns, usage),
         "priority_sets": list(store.priority_sets()),
+        "derived_columns": list(store.derived_columns()),
         "snapshots": list(store.snapshots()),
         "live_writers": list(store.live_writers()),
     }

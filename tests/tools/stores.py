@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
+from replaystore.sampler import Prioritized, Sampler
 from replaystore.store import Record, Store
 
 MARKUP = "\x1b[2J\u202e[red]<img src=x onerror=alert(1)>$x^$\n"
@@ -81,8 +82,6 @@ def run_folder(path, returns):
 
 def prioritize(path, name, errors):
     """Gives `errors[episode, t]` to those transitions and 1 to the rest. Chances go as the square root."""
-    from replaystore.sampler import Prioritized, Sampler
-
     with Store(path) as store:
         sampler = Sampler(store, Prioritized(name, alpha=0.5, eps=1e-12), keys=["id", "episode_id", "t"])
         batch = sampler.all()

@@ -5,6 +5,7 @@ import statistics
 import numpy as np
 import pytest
 
+from replaystore.sampler import Prioritized, Sampler
 from replaystore.store import Store
 from tests.tools import stores
 
@@ -19,7 +20,9 @@ def test_info(cli, tmp_path):
     path = stores.vectors(tmp_path / "store", capacity=100)
     with Store(path) as store:
         store.snapshot("first").close()
+        Sampler(store, derived={"total": lambda episode: episode.total_reward}).all()
     info = cli("info", path, "--json").json
+    assert info["derived_columns"] == ["total"]
     assert (info["transitions"], info["episodes"], info["capacity"], info["snapshots"]) == (33, 6, 100, ["first"])
     assert info["endings"] == {"terminated": 3, "truncated": 3, "interrupted": 0, "open": 0}
     spread = {"min": 0, "median": 14, "max": 40, "mean": 100 / 6, "std": statistics.pstdev(RETURNS), "not_finite": 0}
@@ -155,8 +158,6 @@ def test_priority_sets_are_listed_copied_and_deleted(cli, vectors, answer):
 
 
 def test_a_live_samplers_set_can_be_read_and_copied_but_not_deleted(cli, vectors):
-    from replaystore.sampler import Prioritized, Sampler
-
     with Store(vectors) as store:
         sampler = Sampler(store, Prioritized("td"))
         sampler.sample(1)

@@ -68,6 +68,13 @@ def test_learning_curves_of_a_folder_of_runs(cli, tmp_path, drawn):
     assert "Did you mean 'learner/loss'" in cli("plot", "grid", "--metric", "learner.loss").err
 
 
+def test_values_that_blew_up_are_marked(cli, vectors, drawn):
+    with Store(vectors) as store:
+        store.append_episode(np.zeros((5, 2), np.float32), [0] * 4, [1, 1.7e308, -1.7e308, np.nan])
+    assert cli("plot", vectors, "--episode", 6, "-o", "plot.svg").code == 0
+    assert [t for t, _ in drawn["reward"][1]] == [1, 2, 3]
+
+
 def test_a_run_with_no_metrics_yet_shows_its_returns(cli, tmp_path):
     assert "the returns of 6 episodes" in cli("plot", stores.run_folder(tmp_path / "run", [])).out
 
@@ -89,6 +96,10 @@ def test_a_refusal_leaves_an_older_file_as_it_was(cli, vectors, tmp_path, argume
     kept.write_text("older")
     assert message in cli(arguments[0], vectors, *arguments[1:]).err
     assert kept.read_text() == "older" and set(tmp_path.iterdir()) == {vectors, kept}
+
+
+def test_an_output_that_cannot_be_written_is_named(cli, vectors):
+    assert "Cannot write vectors/zarr.json/a.png" in cli("plot", vectors, "-o", "vectors/zarr.json/a.png").err
 
 
 def test_a_gif_of_stored_frames_is_exact(cli, robot):

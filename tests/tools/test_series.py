@@ -59,7 +59,8 @@ def test_curves_as_windows_saves_them_with_a_damaged_line(tmp_path, caplog):
     assert "line 3" in caplog.text
 
 
-def test_another_kind_of_file_is_refused(tmp_path):
-    (tmp_path / "m").write_text("steps,return\n1,2\n")
+@pytest.mark.parametrize("content", ["steps,return\n1,2\n", '{"steps": 1}\r{"steps": 2}\r'])
+def test_another_kind_of_file_is_refused(tmp_path, content):
+    (tmp_path / "m").write_text(content)
     with pytest.raises(InvalidError, match="one JSON object a line"):
         Curves(tmp_path / "m").read()

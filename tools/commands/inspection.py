@@ -53,6 +53,8 @@ def _info_lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     compressed = [f"{name} {ratio:.1f} times" for name, ratio in summary["compression"].items()]
     yield "compression", ", ".join(compressed) or "none"
     yield "priority sets", ", ".join(summary["priority_sets"]) or "none"
+    if summary["derived_columns"]:
+        yield "derived columns", ", ".join(summary["derived_columns"])
     yield "snapshots", ", ".join(summary["snapshots"]) or "none"
     yield "live writers", ", ".join(f"pid {pid}" for pid in summary["live_writers"]) or "none"
 
