@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from replaystore.store.errors import InvalidError
-from replaystore.store.offline.appending import Arrays, allocate
+from replaystore.store.offline.appending import Arrays
 from replaystore.store.offline.casting import Cast, casts_for, casts_for_extras, has_bounds, rescaled
 from replaystore.store.offline.joining import Joined
 from replaystore.store.offline.protocol import REWARD, Columns
@@ -66,7 +66,9 @@ class Assembler:
         )
 
     def _gather(self, cast: Cast, pieces: Sequence[tuple[Columns, int]], spare: int = 0) -> np.ndarray:
-        rows = allocate((sum(length for _, length in pieces) + spare, *cast.shape), cast.dtype, self._scratch)
+        from replaystore.store.whole_episodes import scratch_array  # Numba, which a converted input does without
+
+        rows = scratch_array(self._scratch, (sum(length for _, length in pieces) + spare, *cast.shape), cast.dtype)
         start = 0
         for columns, length in pieces:
             if (column := columns.get(cast.source)) is not None:

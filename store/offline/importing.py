@@ -14,7 +14,7 @@ from gymnasium import Space
 from replaystore.store.creation import is_vacant
 from replaystore.store.errors import DamagedError, InvalidError, ReplayStoreError
 from replaystore.store.files import disk_errors
-from replaystore.store.offline.appending import Heading, append_episodes, held_episodes
+from replaystore.store.offline.appending import Heading, append_episodes
 from replaystore.store.offline.assembly import Assembler, Spaces
 from replaystore.store.offline.casting import has_bounds
 from replaystore.store.offline.environment import Environment, environment_of
@@ -207,7 +207,7 @@ class _Import:
         total, seen, due, repeats, dropped, shown = sum(survey.rows for survey in surveys.values()), 0, 0, 0, 0, 0
         for number, survey in surveys.items():
             joiner = Joiner(survey, self._environment.step_limit, self._options.policy)
-            committer = _Committer(store, assemblers[number], self._counter, self._scratch)
+            committer = _Committer(store, assemblers[number], self._counter)
             for episode in joiner.episodes(stage.second_pass(number, survey.stream)):
                 ending = episode.facts.get("ending", _ENDINGS[episode.end])
                 findings.add_episode(episode, ending)
@@ -232,7 +232,7 @@ class _Import:
     def _overlap(self, store: Store, surveys: Iterable[Survey], committed: int) -> Overlap:
         origins = {self._source.shown(file) for survey in surveys for file in survey.files}
         earlier = []
-        for episode in held_episodes(store):
+        for episode in store._iter_episodes():
             digest = episode.tags.get(DIGEST_TAG)
             if digest == self._digest and not committed:
                 raise InvalidError(
@@ -269,8 +269,8 @@ class _Import:
 class _Committer:
     """Gathers one stream's episodes until they are worth a commit."""
 
-    def __init__(self, store: Store, assembler: Assembler, counter: str, scratch: Path) -> None:
-        self._store, self._assembler, self._counter, self._scratch = store, assembler, counter, scratch
+    def __init__(self, store: Store, assembler: Assembler, counter: str) -> None:
+        self._store, self._assembler, self._counter = store, assembler, counter
         # A store with max_bytes may have no room for more than an episode at a time.
         self._most_steps = 0 if store.max_bytes else _COMMIT_BYTES // (step_bytes(store) + 100)
         self._episodes: list[Joined] = []
@@ -287,7 +287,7 @@ class _Committer:
     def flush(self) -> None:
         if self._episodes:
             arrays = self._assembler.arrays(self._episodes)
-            append_episodes(self._store, self._headings, arrays, self._scratch, self._counter)
+            append_episodes(self._store, self._headings, arrays, self._counter)
         self._episodes, self._headings, self._steps = [], [], 0
 
 

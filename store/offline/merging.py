@@ -13,7 +13,7 @@ from replaystore.store.creation import is_vacant
 from replaystore.store.episodes import EpisodeInfo
 from replaystore.store.errors import InvalidError
 from replaystore.store.files import disk_errors
-from replaystore.store.offline.appending import Arrays, Heading, allocate, append_episodes, held_episodes
+from replaystore.store.offline.appending import Arrays, Heading, append_episodes
 from replaystore.store.offline.assembly import Spaces, filler
 from replaystore.store.offline.cache import fits
 from replaystore.store.offline.exporting import Where, counting, reading
@@ -115,7 +115,7 @@ class _Copier:
         self._spaces = Spaces(target.observation_space, target.action_space, target.extra_spaces)
         self._copied: dict[str, int] = {}  # the step up to which each source episode is held
         self._owners: dict[str | int, str] = {}  # the source whose game each group is
-        for info in held_episodes(target):
+        for info in target._iter_episodes():
             episode, _, stop = str(info.tags.get(_FROM, "")).rpartition(":")
             if stop.isdigit():
                 self._copied[episode] = max(self._copied.get(episode, 0), int(stop))
@@ -136,7 +136,7 @@ class _Copier:
         tags = {**info.tags, _FROM: f"{source}:{info.id}:{info.length}"}
         labels = encode_labels(tags, None if start else info.seed, group)
         heading = Heading(info.length - start, facts["ending"], info.has_final_observation, labels)
-        append_episodes(self._target, [heading], self._arrays(store, info, start - info.first_step), self._scratch)
+        append_episodes(self._target, [heading], self._arrays(store, info, start - info.first_step))
         self._copied[f"{source}:{info.id}"] = info.length
         self.added += info.length - start
 
@@ -157,6 +157,8 @@ class _Copier:
         return Arrays(observations, [leaf[-1:] for leaf in observations], actions, columns[REWARD], extras)
 
     def _columns(self, store: Store, info: EpisodeInfo, first: int) -> Columns:
+        from replaystore.store.whole_episodes import scratch_array  # Numba, which a converted input does without
+
         last, rows = info.length - info.first_step, max(BLOCK_BYTES // step_bytes(store), 1)
         if last - first <= rows:
             return columns_of(store, info, first, last)
@@ -164,8 +166,7 @@ class _Copier:
         for start in range(first, last, rows):
             for key, column in columns_of(store, info, start, min(start + rows, last)).items():
                 if key not in whole:
-                    whole[key] = allocate(
-                        (last - first + (key[0] == "obs"), *column.shape[1:]), column.dtype, self._scratch
-                    )
+                    shape = (last - first + (key[0] == "obs"), *column.shape[1:])
+                    whole[key] = scratch_array(self._scratch, shape, column.dtype)
                 whole[key][start - first : start - first + len(column)] = column
         return whole

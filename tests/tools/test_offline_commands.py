@@ -1,0 +1,41 @@
+import numpy as np
+
+from replaystore.store import Store
+from tests.store.offline import files
+
+EPISODES = files.known((5, "terminated"), (200, "truncated"), action_size=1)
+
+
+def test_import_says_what_it_found_assumed_and_added(cli, tmp_path):
+    columns = files.without(files.rows(EPISODES), "truncateds", "terminateds")
+    columns |= {"dones": np.isin(np.arange(205), (4, 204)), "actions": columns["actions"] / 2}
+    source = files.json_lines(tmp_path / "a.json", [files.batch(columns)] * 2)
+    first = cli("import", source, tmp_path / "store", "--env", "Pendulum-v1")
+    assert "Found 205 transitions in 2 episodes (rllib-json): 1 terminated, 1 truncated" in first.out
+    assert "Dropped 205 steps as repeats" in first.out and "Assumed: Actions are in the environment's" in first.out
+    assert "warning: Every action lies in [-1, 1]" in first.err
+    assert "Added nothing" in cli("import", source, tmp_path / "store", "--env", "Pendulum-v1").out
+
+    summary = cli("import", source, tmp_path / "scaled", "--env", "Pendulum-v1", "--actions-normalized", "--json").json
+    assert (summary["added"], summary["warnings"]) == (205, [])
+    np.testing.assert_allclose(Store(tmp_path / "scaled", readonly=True).episode(0).actions, EPISODES[0].actions)
+
+
+def test_columns_damage_and_text_from_the_file(cli, tmp_path):
+    (source := tmp_path / "a.csv").write_text("x,y,u,done,[red]\x1b[2J\n1,2,0,1,5\n1,?,0,1,5\n1,2,0,1,5\n")
+    arguments = ["import", source, tmp_path / "store", "--column", "obs=x", "--column", "obs=y", "--column", "action=u"]
+    refused = cli(*arguments)
+    assert refused.code and "line 3" in refused.err and "Traceback" not in refused.err
+    skipped = cli(*arguments, "--skip-damaged")
+    assert "Skipped 1 damaged place" in skipped.out and r"Extras: [red]\x1b[2J." in skipped.out
+    assert "ROLE=NAME" in cli("import", source, tmp_path / "store", "--column", "obs").err
+
+
+def test_export_and_merge_take_a_filter(cli, tmp_path):
+    cli("import", files.d4rl(tmp_path / "a.h5", EPISODES), tmp_path / "store")
+    exported = cli("export", tmp_path / "store", tmp_path / "long.npz", "--where", "length > 100", "--json").json
+    assert exported == {"format": "npz", "episodes": 1, "transitions": 200, "dropped": 0}
+    assert "--overwrite" in cli("export", tmp_path / "store", tmp_path / "long.npz").err
+    merged = cli("merge", tmp_path / "store", tmp_path / "long.npz", tmp_path / "all", "--where", "length > 100")
+    assert "Added 400 transitions" in merged.out
+    assert "one or more stores" in cli("merge", tmp_path / "all").err

@@ -1,0 +1,120 @@
+"""Tables with one step a row, as people and their spreadsheets save them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from gymnasium import spaces
+
+from replaystore.store import DamagedError, InvalidError
+from tests.store.offline import files
+from tests.store.offline.files import assert_same, known, rows, without
+
+CLEAN = """episode,obs_0,obs_1,action,reward,terminated,truncated,note
+7,0.5,1.25,1,1.5,false,false,a
+7,1.5,2.25,0,-1,true,false,b
+8,2.5,3.25,2,0.25,false,false,c
+8,3.5,4.25,1,2,false,true,d
+"""
+HEADER, BODY = CLEAN.split("\n", 1)
+SAVED = {
+    "clean": CLEAN,
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR alone": CLEAN.replace("\n", "\r"),
+    "blank and empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,,,,\n"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes with spaces": CLEAN.replace(",", " | "),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "capitals": CLEAN.upper().replace("OBS_", "Obs "),
+    "title rows": "Observations, actions and rewards\nExported on Monday,,,\n\n" + CLEAN,
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "line break in a cell": CLEAN.replace(",b", ',"b,\nb"'),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "row numbers": "".join(f"{i - 1 if i else ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "two files joined": CLEAN.replace("b\n", f"b\n{HEADER}\n"),
+    "ids as floats": CLEAN.replace("\n7,0", "\n7.0,0"),
+}
+
+
+def table(tmp_path, text):
+    (tmp_path / "steps.csv").write_bytes(text.encode())
+    return tmp_path / "steps.csv"
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_of_saving_gives_the_same_steps(form, tmp_path, imported):
+    episodes, _ = imported(table(tmp_path, SAVED[form]))
+    assert [episode.ending for episode in episodes] == ["terminated", "truncated"]
+    assert [e.observations[:-1].tolist() for e in episodes] == [[[0.5, 1.25], [1.5, 2.25]], [[2.5, 3.25], [3.5, 4.25]]]
+    assert [episode.actions.tolist() for episode in episodes] == [[1, 0], [2, 1]]
+    assert [episode.rewards.tolist() for episode in episodes] == [[1.5, -1], [0.25, 2]]
+    assert imported.spaces[1] == spaces.Discrete(3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("2.25", '"2,250"', "line 3: obs_1 is '2,250', where the comma may mark decimals or thousands"),
+        ("2.25", "", "line 3: obs_1 has no value"),
+        ("2.25", "2.25 m", "line 3: obs_1 is '2.25 m', which is not a plain number"),
+        ("true,false,b", "2,false,b", "line 3: terminated must be true, false, 1 or 0"),
+        (",false,b", "", "line 3: the row has 6 cells"),
+        (",b", ",b,extra", "line 3: the row has 9 cells"),
+        ("obs_1", "obs_0", "two columns named 'obs_0'"),
+        ("action", "move", "--column action=NAME"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_place(old, new, message, tmp_path, imported):
+    with pytest.raises((DamagedError, InvalidError), match=message):
+        imported(table(tmp_path, CLEAN.replace(old, new)))
+
+
+def test_a_bad_row_costs_its_episode(tmp_path, imported):
+    episodes, summary = imported(table(tmp_path, CLEAN.replace("4.25", "?")), skip_damaged=True)
+    assert [episode.tags["origin_episode"] for episode in episodes] == ["7"] and summary.damaged_episodes == 1
+
+
+def test_a_mapping_names_joins_and_finds_successors(tmp_path, imported):
+    source = table(tmp_path, "X pos,v,next_x_pos,next_v,push,gain,over\n1,2,3,4,0.5,9,0\n3,4,5,6,0.25,8,1\n")
+    (episode,), _ = imported(
+        source, columns={"obs": ["v", "x pos"], "action": "push", "reward": "gain", "done": "over"}
+    )
+    assert episode.observations.tolist() == [[2, 1], [4, 3], [6, 5]]
+    assert (episode.rewards.tolist(), episode.ending) == ([9, 8], "terminated")
+    with pytest.raises(InvalidError, match="Did you mean 'action'"):
+        imported(source, columns={"acton": "push"})
+    with pytest.raises(InvalidError, match="Did you mean 'max_episode_steps'"):
+        imported(source, max_steps=3)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_shuffled_data_frame_with_vectors_in_its_cells(kind, tmp_path, imported):
+    wanted = known((4, "terminated"), (5, "truncated"))
+    frame = pd.DataFrame({name: column.tolist() for name, column in rows(wanted).items()}).sample(
+        frac=1, random_state=0
+    )
+    getattr(frame, f"to_{kind}")(tmp_path / "a")
+    episodes, summary = imported(tmp_path / "a")
+    assert_same(sorted(episodes, key=lambda episode: episode.length), wanted)
+    assert not summary.extras
+
+
+def test_files_without_ids_or_flags_do_not_run_into_each_other(tmp_path, imported):
+    wanted = known((4, "interrupted"), (5, "interrupted"))
+    for number, episode in enumerate(wanted):
+        files.parquet(tmp_path / f"{number}.parquet", without(rows([episode]), "new_obs", "eps_id", "t"))
+    assert_same(imported(tmp_path)[0], wanted, final=False)
+
+
+def test_values_are_cast_to_given_spaces_or_refused(tmp_path, imported):
+    source = table(tmp_path, CLEAN)
+    episodes, _ = imported(source, observation_space=spaces.Box(0, 9, (2,)), action_space=spaces.Discrete(9))
+    assert episodes[0].observations.dtype == np.float32 and imported.spaces[1].n == 9
+    for given, message in (
+        ({"action_space": spaces.Discrete(2)}, "action runs from 0 to 2"),
+        ({"observation_space": spaces.Box(0, 9, (2,), np.uint8)}, "not whole numbers"),
+        ({"env": "CartPole-v1"}, r"obs has the shape \(2,\)"),
+        ({"env": "CartPol-v1"}, "Did you mean: `CartPole`"),
+    ):
+        with pytest.raises(InvalidError, match=message):
+            imported(source, **given)
