@@ -63,14 +63,13 @@ def _store_path(source: str) -> Path | None:
     if found := next(filter(_is_store, (path, path / "store")), None):
         return found
     # The offline reader would take a folder of stores for one data set, and copy them all into the cache.
-    if inside := sorted(str(each) for each in _folders_in(path) if is_run(each) or _is_store(each)):
+    if inside := _stores_in(path, "*/") or _stores_in(path, "*/*/"):
         raise InvalidError(f"{source} is a folder of stores or runs. Name one of them: {_some(inside, 5)}.")
     return None
 
 
-def _folders_in(path: Path) -> list[Path]:
-    """Two levels, as a folder of grid searches has."""
-    return [*path.glob("*/"), *path.glob("*/*/")] if path.is_dir() else []
+def _stores_in(path: Path, pattern: str) -> list[str]:
+    return sorted(str(each) for each in path.glob(pattern) if is_run(each) or _is_store(each)) if path.is_dir() else []
 
 
 def _first_input(folder: Path) -> Store:
@@ -82,6 +81,8 @@ def _first_input(folder: Path) -> Store:
     name, share = next(iter(record.config.input.items()))
     logging.getLogger("replaystore").info("The run in %s has no store of its own. This is its input %s.", folder, name)
     config = record.config.model_copy(update={"input": {name: share}})
+    if not config.actions_in_input_normalized:  # the record lists every default, as if the user had typed it
+        config.model_fields_set.discard("actions_in_input_normalized")
     return open_inputs(config, (record.observation_space, record.action_space), ExitStack())[name]
 
 

@@ -85,6 +85,17 @@ def test_a_run_leads_to_a_shared_store(cli, tmp_path, vectors):
     assert cli("info", tmp_path / "run", "--json").json["path"] == str(vectors.resolve())
 
 
+def test_a_real_run_without_a_store_stands_for_its_input(cli, tmp_path, vectors):
+    pytest.importorskip("matplotlib")
+    run, config = tmp_path / "run", tmp_path / "bc.yaml"
+    config.write_text(json.dumps({"algorithm": "bc", "input": str(vectors), "steps": 3, "run_dir": str(run)}))
+    assert cli("train", config).code == 0
+    info = cli("info", run, "--json")
+    assert info.json["path"] == str(vectors.resolve()) and "no store of its own" in info.err
+    assert "learner/loss of 1 run" in cli("plot", run, "-o", tmp_path / "curves.svg").out
+    assert cli("delete", run, "--all", "--yes").code == 1
+
+
 def test_an_offline_file_can_be_read_but_not_changed(cli, tmp_path):
     file, steps = tmp_path / "data.npz", np.arange(7, dtype=np.float32)[:, None]
     ends = np.array([0, 0, 1, 0, 0, 1], bool)

@@ -71,8 +71,9 @@ def _plot_curves(sources: list[str], metrics: list[str], smooth: int | None, pat
         runs |= {str(log.parent if log.name == METRICS_FILE else log): Curves(log).read() for log in logs}
     names = list(dict.fromkeys(name for curves in runs.values() for name in curves))
     metrics = [known_name(name, names, "metric") for name in metrics]
-    if not (metrics := metrics or [name for name in names if name.endswith(HEADLINE)]):
-        raise InvalidError(f"No return has been logged. Choose with --metric among: {', '.join(names[:30])}.")
+    metrics = metrics or [name for name in names if name.endswith(HEADLINE)] or [n for n in names if n.endswith("loss")]
+    if not metrics:
+        raise InvalidError(f"No return or loss is logged yet. --metric takes: {', '.join(names[:30]) or 'nothing'}.")
     with plots.panels(path, kind, len(metrics)) as stack:
         plots.draw_curves(stack, runs, metrics, smooth)
     return f"{', '.join(metrics)} of {count(len(runs), 'run')}"

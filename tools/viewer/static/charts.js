@@ -20,6 +20,7 @@ export async function draw(element, traces, { x = {}, y = {}, ...layout } = {}, 
     zeroline: false,
     exponentformat: "SI",
     minexponent: 4,
+    separatethousands: true,
     title: title && { text: title, standoff: 6, font: { size: 12 } },
     ...rest,
   });

@@ -30,7 +30,7 @@ export const empty = (...content) => h("div.card.empty", content);
 export const ending = (name) => h(`span.dot.${name}`, name);
 export const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 export const figure = (label, value, note) => h("div.card", h("span.muted", label), h("strong", value), h("span.muted", note));
-export const facts = (pairs) => h("dl", pairs.filter(Boolean).map(([name, value]) => [h("dt", name), h("dd", value)]));
+export const facts = (pairs) => h("dl", pairs.filter(Boolean).map(([name, value]) => [h("dt", { title: name }, name), h("dd", value)]));
 
 // The server spells NaN and the infinities as strings.
 export function number(value) {
