@@ -107,8 +107,11 @@ def test_ppo_in_a_shared_store_learns_as_it_does_alone():
 
 
 def test_ppo_refuses_a_store_too_small_for_its_batch():
-    with pytest.raises(InvalidError, match="capacity is 10"):
+    with pytest.raises(InvalidError, match="capacity must hold"):
         train(small("ppo", CLOCK, replay_buffer_config={"capacity": 10}))
+    Store("shared", Clock.observation_space, Clock().action_space, capacity=10).close()
+    with pytest.raises(InvalidError, match="a capacity of 10"):
+        train(small("ppo", CLOCK, replay_buffer_config={"path": "shared"}))
     assert train(small("ppo", CLOCK, replay_buffer_config={"capacity": 32})).metrics["updates"] == 3
 
 

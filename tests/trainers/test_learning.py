@@ -38,7 +38,7 @@ def score(run_dir="run"):
 )
 def test_learning_online(algorithm, task, options):
     quick = {"initial_alpha": 0.01} if algorithm == "sac" else {}
-    train(small(algorithm, CUE, env_config=task, steps=300, lr=1e-2, **quick) | options)
+    train(small(algorithm, CUE, env_config=task, steps=300, lr=[[100, 1e-2], [300, 2e-3]], **quick) | options)
     assert score() > (0.8 if task.get("continuous") else 0.99)
 
 

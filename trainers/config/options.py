@@ -1,5 +1,6 @@
 """The options of a run, under RLlib's names and in its units."""
 
+import math
 import os
 from typing import Annotated, Any, Literal, Self
 
@@ -329,6 +330,9 @@ class PPOConfig(Config):
                 "so it cannot learn from offline input. Train bc or iql on the files and start ppo from that run with "
                 "initial_policy, or mix them into dqn or sac"
             )
+        buffer = self.replay_buffer_config
+        if "capacity" in buffer.model_fields_set and (buffer.capacity or math.inf) < self.train_batch_size:
+            raise ValueError("replay_buffer_config.capacity must hold a train_batch_size until ppo has learned from it")
         if self.minibatch_chunks and "minibatch_size" in self.model_fields_set:
             raise ValueError("minibatch_size and minibatch_chunks both size the minibatches; leave one of them out")
         return self

@@ -6,7 +6,7 @@ import os
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
 
 Knots = list[tuple[int, float]]
 
@@ -91,4 +91,4 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_number)]
 Size = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_number)]
 PathText = Annotated[str, BeforeValidator(_path)]
-Schedule = Annotated[float | Knots, PlainValidator(_schedule, json_schema_input_type=Any)]
+Schedule = Annotated[float | Knots, PlainValidator(_schedule), PlainSerializer(lambda schedule: schedule)]

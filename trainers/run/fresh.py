@@ -9,7 +9,7 @@ import torch
 
 from replaystore.sampler import Batch, Sampler, Transitions
 from replaystore.store import Store
-from replaystore.store.errors import EmptyError, InvalidError
+from replaystore.store.errors import InvalidError
 from replaystore.trainers.algorithms.ppo import ActorCritic
 from replaystore.trainers.collection.runner import Report, stores_state
 from replaystore.trainers.config.options import PPOConfig
@@ -31,8 +31,8 @@ class FreshSteps:
             )
         if store.capacity is not None and store.capacity < config.train_batch_size:
             raise InvalidError(
-                f"replay_buffer_config.capacity is {store.capacity:,}, too small to hold a train_batch_size of "
-                f"{config.train_batch_size:,} until ppo has learned from it. Raise it."
+                f"{store.path} has a capacity of {store.capacity:,}, too small to hold a train_batch_size of "
+                f"{config.train_batch_size:,} until ppo has learned from it. Resize it, or lower train_batch_size."
             )
         self._config, self._store, self._policy = config, store, policy
         self.sampler = Sampler(
@@ -66,10 +66,7 @@ class FreshSteps:
         return not self._in_round and steps - self._learned_to >= self._config.train_batch_size
 
     def batch(self, steps: int, device: torch.device) -> Mapping[str, Any] | None:
-        try:
-            fresh = self.sampler.all(since=self._position)
-        except EmptyError:
-            fresh = Batch(t=np.zeros(0))
+        fresh = self.sampler.all(since=self._position)
         if missing := steps - self._learned_to - len(fresh["t"]):
             log.warning(f"{missing:,} fresh steps cannot be learned from. If they were evicted, raise the capacity.")
         self._carrying = {name: dict(values) for name, values in self._carried.items()}
