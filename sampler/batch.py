@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from replaystore.sampler.windows import MAX_STEPS
 from replaystore.store.errors import InvalidError
 from replaystore.store.values import whole_number
 
@@ -65,10 +66,9 @@ class Batch(dict[str, Any]):
 
         Chunks of padding alone are left out. With burn-in, each chunk is preceded by as many steps as its sequence was.
         """
-        length, mask = whole_number(length, "length"), find(self, "mask")
+        length, mask = whole_number(length, "length", most=MAX_STEPS), find(self, "mask")
         if not isinstance(mask, np.ndarray):
             raise InvalidError("split() is for batches of Sequences or Episodes, before to_torch()")
-        length = min(length, mask.shape[1] - self._burn_in)
         windows, chunks = np.nonzero(mask[:, self._burn_in :: length])
         steps = chunks[:, None] * length + np.arange(self._burn_in + length)
 

@@ -66,7 +66,7 @@ def list_anchors(table: Words, state: Words, rule: Words, verdicts: Words, row: 
 
 @kernel
 def any_anchor(table: Words, state: Words, rule: Words, verdicts: Words) -> bool:
-    for row in range(state[at.HEAD] - 1, max(state[at.TAIL], rule[FLOOR]) - 1, -1):  # noqa: SIM110
+    for row in range(state[at.HEAD] - 1, max(state[at.TAIL], rule[FLOOR]) - 1, -1):
         if passes(table, state, rule, verdicts, row):
             return True
     return False

@@ -106,6 +106,13 @@ class Masses:
         """Anchors and their importance weights, or None if there is nothing to draw."""
         return self._find(view, rng, np.empty(count), beta, pager)
 
+    @property
+    def least(self) -> float:
+        """The least mass that could be drawn."""
+        levels = self.tree.levels
+        minimums = self.tree.nodes[levels[-2] + levels[-1] - levels[1] :]
+        return float(minimums.min(where=minimums > 0, initial=np.inf))
+
     def every_anchor(self, view: View, pager: Pager) -> np.ndarray:
         """For an alpha of 0, in time proportional to their number."""
         found = self._find(view, _NO_GENERATOR, np.arange(self.tree.total) + 0.5, 0.0, pager)
