@@ -1,6 +1,6 @@
 """Which reader takes which input."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -24,8 +24,9 @@ from replaystore.store.offline.readers import (
 from replaystore.store.offline.sources import Input
 
 
-def _read_hdf5(paths: Sequence[Path], options: ImportOptions) -> Iterable[Stream]:
-    with hdf5.open_file(paths[0]) as file:
+def _read_hdf5(paths: Mapping[Path, Path], options: ImportOptions) -> Iterable[Stream]:
+    (path,) = paths
+    with hdf5.open_file(path) as file:
         if "num_episodes" in file and "columns" in file:
             reader: Reader = d3rlpy.read
         elif "episode_0" in file:
@@ -52,13 +53,13 @@ def streams_of(inputs: Sequence[Input], options: ImportOptions) -> Iterator[Stre
     """A dataset that cannot even be opened is Damage."""
     kinds = list(dict.fromkeys(found.kind for found in inputs))
     for kind, group in groupby(sorted(inputs, key=lambda found: kinds.index(found.kind)), lambda found: found.kind):
-        paths = [found.path for found in group]
+        paths = {found.path: found.folder for found in group}
         if kind in _TOGETHER:
             yield from _TOGETHER[kind](paths, options)
             continue
-        for path in paths:
+        for path, folder in paths.items():
             try:
-                yield from _ONE_AT_A_TIME[kind]([path], options)
+                yield from _ONE_AT_A_TIME[kind]({path: folder}, options)
             except InvalidError as error:
                 if not options.skip_damaged:  # it is refused rather than damaged, so skipping is no advice
                     raise InvalidError(f"{damage(str(path), error).message}.") from error

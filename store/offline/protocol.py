@@ -6,7 +6,7 @@ A stream is a run of steps inside which episodes may interleave and continue; no
 next. A part is a few megabytes of a stream, decoded only when it is loaded, so that a resumed import can pass over it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
@@ -124,7 +124,8 @@ class Stream:
 
 
 class Reader(Protocol):
-    def __call__(self, paths: Sequence[Path], options: ImportOptions, /) -> Iterable[Stream]: ...
+    def __call__(self, paths: Mapping[Path, Path], options: ImportOptions, /) -> Iterable[Stream]:
+        """`paths` has the files or datasets in order, each with the folder that it belongs to."""
 
 
 def make_steps(
@@ -137,11 +138,14 @@ def make_steps(
         if column.dtype.kind in ("biufU" if is_label else "biuf") and column.ndim and 0 not in column.shape[1:]:
             continue
         if key[0] not in ("extra", "t") and not (len(key) > 1 and column.dtype.kind in "US"):
-            raise InvalidError(f"{name_of(key)} holds something other than numbers of one shape")
+            raise InvalidError(f"{name_of(key)} must be numbers of one shape, but holds text, null or uneven lists")
         del columns[key]
         if key[0] != "next_obs":
             left_out.append(name_of(key))
     length = _common_length(columns)
+    for key in [key for key, column in columns.items() if len(column) != length]:  # such as RLlib's seq_lens
+        del columns[key]
+        left_out.append(name_of(key))
     flags = {role: _flag(role, columns.pop((role,))) for role in _FLAGS if (role,) in columns}
     columns[END] = _ends(length, **flags)
     if FIRST in columns:
@@ -167,7 +171,7 @@ def _common_length(columns: Columns) -> int:
         if role not in lengths:
             raise InvalidError(f"no {role} column holds numbers; name one with --column {role}=NAME")
     for key, column in columns.items():
-        if len(column) != lengths["action"]:
+        if len(column) != lengths["action"] and key[0] != "extra":
             raise InvalidError(f"{name_of(key)} has {len(column):,} rows, but there are {lengths['action']:,} actions")
     return lengths["action"]
 

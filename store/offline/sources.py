@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replaystore.store.errors import InvalidError, NotFoundError
@@ -34,6 +34,13 @@ class Input:
     kind: str
     path: Path
     """A file, or the folder of a dataset."""
+    archive: "Input | None" = None
+    """The archive of which this is the only file."""
+
+    @property
+    def folder(self) -> Path:
+        """Where the file belongs: compressing each of a folder's files doesn't part them."""
+        return self.archive.folder if self.archive else self.path.parent
 
     def files(self) -> Iterator[Path]:
         yield from _files_under(self.path, 0) if self.path.is_dir() else [self.path]
@@ -74,9 +81,11 @@ class Source:
         self.damage += unpacker.damage
         unpacker.damage = []
         members = _children(folder)
-        alone = len(members) == len(self.inputs) == 1 and members[0].is_file() and members[0].suffix != ".npy"
-        for inner in self._find(members if alone else [folder]):
-            yield from self._opened(inner, scratch, unpacker, depth + 1)
+        is_one_file = len(members) == 1 and members[0].is_file() and members[0].suffix != ".npy"
+        for inner in self._find(members if is_one_file and len(self.inputs) == 1 else [folder]):
+            yield from self._opened(
+                replace(inner, archive=found if is_one_file else None), scratch, unpacker, depth + 1
+            )
 
     def _find(self, paths: list[Path]) -> list[Input]:
         if len(paths) == 1 and paths[0].is_file() and not _dataset_of(paths[0]):

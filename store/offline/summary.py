@@ -67,8 +67,8 @@ class Findings:
             if not cast.source or survey.profiles[cast.source].rows < survey.rows:
                 self._filled[name] = None
         for key, profile in survey.profiles.items():
-            if key[0] != "extra" and profile.has_nan:
-                self._warnings[f"{name_of(key)} holds NaN, which is kept as it is."] = None
+            if key[0] != "extra" and (profile.has_nan or np.isinf([profile.low, profile.high]).any()):
+                self._warnings[f"{name_of(key)} holds NaN or infinity, which is kept as it is."] = None
 
     def add_actions(self, survey: Survey, bounds: Space, normalized: bool, settled: bool) -> None:
         """`settled` tells that an option, rather than a default, says whether the actions are normalised."""

@@ -112,7 +112,8 @@ def _are_tuples(rows: Sequence[Any]) -> bool:
     """JSON spells a Tuple as a list, which shows only in that its items differ in shape."""
     if not all(isinstance(row, list | tuple) and len(row) == len(rows[0]) for row in rows):
         return False
-    return isinstance(rows[0], tuple) or (_as_array(rows[0]) is None and None not in rows[0])
+    is_nested = any(isinstance(item, list | dict | np.ndarray) for item in rows[0])
+    return isinstance(rows[0], tuple) or (is_nested and _as_array(rows[0]) is None and None not in rows[0])
 
 
 def _as_array(rows: Sequence[Any]) -> np.ndarray | None:

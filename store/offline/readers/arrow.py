@@ -59,6 +59,7 @@ def parquet_parts(
             if start + batch.num_rows > first_row:
                 yield part(batch, start, share * batch.num_rows)
             start += batch.num_rows
+            pyarrow().default_memory_pool().release_unused()  # or it keeps as much again as it uses
 
     with open_parquet(path) as file:
         start, share = 0, path.stat().st_size / max(file.metadata.num_rows, 1)

@@ -1,6 +1,6 @@
 """d3rlpy 2's dump: a few root datasets for each episode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -14,7 +14,7 @@ from replaystore.store.offline.readers import hdf5
 from replaystore.store.offline.readers.flat import array_parts
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (path,) = paths
 
     def parts() -> Iterator[Part]:

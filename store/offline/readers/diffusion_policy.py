@@ -1,7 +1,7 @@
 """diffusion_policy's Zarr v2: arrays under data/, and the episodes' ends under meta/."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from replaystore.store.offline.readers.flat import array_parts
 _CODECS = {"blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "delta", "shuffle", "fixedscaleoffset", "quantize"}
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (root,) = paths
     size = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
     folders = sorted(path.parent for path in (root / "data").rglob(".zarray"))

@@ -34,7 +34,7 @@ More = Callable[[Columns, int, int], dict[str, Facts]]
 """Adds what a format knows besides to the columns of rows [start, stop), and gives the facts of their episodes."""
 
 
-def read_hdf5(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read_hdf5(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (path,) = paths
 
     def contents(file: Any) -> tuple[dict[Key, Any], dict[str, Any]]:
@@ -54,7 +54,7 @@ def read_hdf5(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]
     yield Stream("d3rlpy" if is_d3rlpy else "d4rl", path, parts, untyped=is_d3rlpy, **details)
 
 
-def read_arrays(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read_arrays(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     """A folder of .npy files, which is what an npz unpacks to."""
     (folder,) = paths
     files = sorted(folder.rglob("*.npy"), key=natural)

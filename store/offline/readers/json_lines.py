@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -38,19 +38,19 @@ class _Batch(NamedTuple):
     columns: dict[str, Any]
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     for files in _runs(paths):
         is_worker = _WORKER_FILE.fullmatch(files[0].name)
         yield Stream("rllib-json", files[0], partial(_parts, files, options), separate_files=not is_worker)
 
 
-def _runs(paths: Sequence[Path]) -> list[list[Path]]:
+def _runs(paths: Mapping[Path, Path]) -> list[list[Path]]:
     """Each worker's files in order. Two runs in one folder share worker numbers, and may share episode ids."""
     workers: dict[tuple[Path, int], list[tuple[str, int, Path]]] = {}
-    for path in paths:
+    for path, folder in paths.items():
         match = _WORKER_FILE.fullmatch(path.name)
         worker, time, index = (int(match[2]), match[1], int(match[3])) if match else (-1, "", -1)
-        workers.setdefault((path.parent, worker), []).append((time, index, path))
+        workers.setdefault((folder, worker), []).append((time, index, path))
     runs: list[list[Path]] = []
     for (_, worker), files in workers.items():
         if worker < 0 or len({index for _, index, _ in files}) == len(files):
@@ -102,7 +102,7 @@ def _parse(line: str) -> list[_Batch]:
     except ValueError as error:
         check_is_text(line)
         if line.strip() in ("[", "{") or line.rstrip().endswith("},"):
-            raise InvalidError("this is not JSON Lines, with one whole object a line. `jq -c` makes that") from error
+            raise InvalidError("this is not JSON Lines, with one whole object a line. `jq -c` can make that") from error
         reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise InvalidError(f"the line is cut off or is not JSON ({reason})") from error
     if not isinstance(value, dict):
@@ -127,9 +127,12 @@ def _steps(path: Path, batches: Sequence[_Batch], options: ImportOptions) -> Ste
             found |= leaves
     naming = find_naming(found, options.mapping)
     needed = [lengths[str(name[0])] for name in naming.of("action", "obs", "next_obs", "reward") if lengths]
-    for name, counts in lengths.items():
-        if counts != needed[0] and len(batches) > 1 and any(counts):
-            raise InvalidError(f"{name} differs in length from the other columns")
+    extras = naming.of("extra")
+    for name in (name for name, counts in lengths.items() if counts != needed[0] and len(batches) > 1):
+        for leaf in (leaf for leaf in found if leaf[0] == name):
+            if leaf not in extras and any(leaf in names for names in naming.sources.values()) and any(lengths[name]):
+                raise InvalidError(f"{name} differs in length from the other columns")
+            found[leaf] = irregular(0)
     columns = naming.apply(found.__getitem__)
     if batches[0].policy is not None:
         columns[POLICY] = np.full(len(found[naming.of("action")[0]]), batches[0].policy)

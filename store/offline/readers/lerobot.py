@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from replaystore.store.offline.readers.video import Video
 _PREFIX = "observation."
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (root,) = paths
     info = read_json(root / "meta" / "info.json")
     version = str(info["codebase_version"])

@@ -1,7 +1,7 @@
 """Parquet with one step a row, which includes RLlib's column form, and the folders that both of RLlib's forms share."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,14 +31,14 @@ _RUN_FOLDER = re.compile(r"run-(\d+)-([\d.]+)")
 _Convert = Callable[[Path, Any], Sequence[Record]]
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     workers: dict[tuple[Path, str], dict[Path, list[Path]]] = {}
-    for path in paths:
-        match = _RUN_FOLDER.fullmatch(path.parent.name)
-        worker = (path.parent.parent, match[1]) if match else (path.parent, "")
-        workers.setdefault(worker, {}).setdefault(path.parent, []).append(path)
-    for folders in workers.values():
-        yield _stream([folders[folder] for folder in sorted(folders, key=lambda f: natural(f.name))], options)
+    for path, folder in paths.items():
+        match = _RUN_FOLDER.fullmatch(folder.name)
+        worker = (folder.parent, match[1]) if match else (folder, "")
+        workers.setdefault(worker, {}).setdefault(folder, []).append(path)
+    for files in workers.values():
+        yield _stream([files[folder] for folder in sorted(files, key=lambda folder: natural(folder.name))], options)
 
 
 def _stream(folders: list[list[Path]], options: ImportOptions) -> Stream:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ def has_demos(file: Any) -> bool:
     return isinstance(data, hdf5.h5py().Group) and isinstance(data.get(next(iter(data), "-")), hdf5.h5py().Group)
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (path,) = paths
 
     def parts() -> Iterator[Part]:

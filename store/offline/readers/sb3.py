@@ -1,7 +1,7 @@
 """Stable-Baselines3's pickled replay buffer: a ring of rows, with one column for each environment."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ _ALLOWED = {
 }
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (path,) = paths
     state = _state(path)
     observation_space, action_space = _space(state["observation_space"]), _space(state["action_space"])

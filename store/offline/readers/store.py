@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def state_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
     (path,) = paths
     with Store(path, readonly=True) as store:
         episodes = store.episodes()

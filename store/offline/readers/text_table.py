@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,9 +45,11 @@ class _Header:
     naming: Naming
 
 
-def read(paths: Sequence[Path], options: ImportOptions) -> Iterator[Stream]:
-    for folder in dict.fromkeys(path.parent for path in paths):
-        files = [path for path in paths if path.parent == folder]
+def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
+    together: dict[Path, list[Path]] = {}
+    for path, folder in paths.items():
+        together.setdefault(folder, []).append(path)
+    for files in together.values():
         yield Stream("csv", files[0], partial(_parts, files, options), separate_files=True, untyped=True)
 
 
@@ -74,11 +76,15 @@ def _find_header(file: TextIO, options: ImportOptions) -> _Header:
             except InvalidError as error:
                 if len(cells) > widest and (separator != " " or not widest):
                     widest, problem = len(cells), str(error)
-        if found and _is_over_data(
-            file, best := max(found, key=lambda h: sum(k[0] != "extra" for k in h.naming.sources))
-        ):
+        if not found:
+            continue
+        best = max(found, key=lambda header: sum(key[0] != "extra" for key in header.naming.sources))
+        if _is_over_data(file, best):
             _check_unique(best)
             return best
+        if len(best.cells) > widest:
+            widest = len(best.cells)
+            problem = f"the row under the header on line {number} has no numbers. If it holds units, delete it"
     raise InvalidError(problem)
 
 
@@ -222,6 +228,8 @@ def _value(cell: str, separator: str) -> float | np.ndarray | None:
     if word is not None:
         return None if word == "nan" else float(word)
     try:
+        if re.fullmatch(r"\([\d.,]*\d\)", text) and text.count(",") + text.count(".") < 2:
+            raise InvalidError(f"is {text[:40]!r}, which may be a negative number or a list. Write a minus, or [ ]")
         if text[0] in "[(":
             return _list(text)
         if separator == "," and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):

@@ -1,5 +1,6 @@
 """The traps of RLlib's JSON Lines and Parquet."""
 
+import gzip
 import json
 import pickle
 from collections import OrderedDict
@@ -37,6 +38,21 @@ def test_episodes_interleave_across_files_in_numeric_order(absent, tmp_path, imp
         line = multi_agent(default_policy=batch(without(take(INTERLEAVED, [k]), *absent)))
         json_lines(tmp_path / f"output-2024-01-01_10-00-{59 - k}_worker-1_{k}.json", [line])
     assert_same(in_known_order(imported(tmp_path)[0]), EPISODES, final="new_obs" not in absent)
+
+
+def test_episodes_go_on_across_files_that_were_compressed_one_by_one(tmp_path, imported):
+    for k, part in enumerate((slice(4), slice(4, 9), slice(9, 17))):
+        data = json.dumps(batch(take(INTERLEAVED, part))).encode()
+        (tmp_path / f"output-x_worker-0_{k}.json{'.gz' * (k < 2)}").write_bytes(gzip.compress(data) if k < 2 else data)
+    assert_same(in_known_order(imported(tmp_path)[0]), EPISODES)
+
+
+@pytest.mark.parametrize("spans", [[(0, 17)], [(0, 6), (6, 17)]])
+def test_columns_with_a_row_for_each_sequence_are_left_out(spans, tmp_path, imported):
+    lines = [batch(take(ROWS, slice(a, b))) | {"seq_lens": [b - a], "state_in_0": [[0.0, 1.0]]} for a, b in spans]
+    episodes, summary = imported(json_lines(tmp_path / "a.json", lines))
+    assert_same(episodes, EPISODES)
+    assert "seq_lens, state_in_0" in summary.assumed[-1]
 
 
 def test_ids_beyond_a_float_stay_apart(tmp_path, imported):
@@ -107,6 +123,13 @@ def test_the_next_reset_is_never_a_final_observation(per_line, tmp_path, importe
 def test_one_step_a_line_without_a_type(tmp_path, imported):
     lines = [{name: column[row].tolist() for name, column in ROWS.items()} for row in range(17)]
     assert_same(imported(json_lines(tmp_path / "a.json", lines))[0], EPISODES)
+
+
+def test_text_in_a_vector_is_refused_and_nan_is_warned_of(tmp_path, imported):
+    step = {"obs": [1.5, float("nan")], "actions": 0, "rewards": 1, "dones": True}
+    assert "obs holds NaN" in imported(json_lines(tmp_path / "a.json", [step]))[1].warnings[0]
+    with pytest.raises(DamagedError, match="line 1: obs must be numbers"):
+        imported(json_lines(tmp_path / "a.json", [step | {"obs": [1.5, "n/a"]}]))
 
 
 def test_extras_are_kept_and_uneven_ones_named(tmp_path, imported):

@@ -55,6 +55,8 @@ def test_every_way_of_saving_gives_the_same_steps(form, tmp_path, imported):
     ("old", "new", "message"),
     [
         ("2.25", '"2,250"', "line 3: obs_1 is '2,250', where the comma may mark decimals or thousands"),
+        (",-1,", ",(1.0),", "line 3: reward is .*, which may be a negative number"),
+        ("note\n", "note\n-,m,m,-,-,-,-,-\n", "If it holds units, delete it"),
         ("2.25", "", "line 3: obs_1 has no value"),
         ("2.25", "2.25 m", "line 3: obs_1 is '2.25 m', which is not a plain number"),
         ("true,false,b", "2,false,b", "line 3: terminated must be true, false, 1 or 0"),
