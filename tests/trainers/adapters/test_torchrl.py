@@ -1,0 +1,165 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from replaystore.sampler import Episodes, Epochs, Mix, Prioritized, Sampler, Sequences, Transitions
+from replaystore.store import InvalidError, Record, Store
+from tests.trainers.adapters.envs import CHOICE, DICT, IMAGE, TORQUE, VECTOR, Noise
+
+pytest.importorskip("torchrl")
+
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torchrl.data import LazyTensorStorage, MultiStep, TensorDictPrioritizedReplayBuffer
+from torchrl.envs import GymWrapper, StepCounter, TransformedEnv
+from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
+from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
+
+from replaystore.trainers.adapters.torchrl import TensorDictSampler
+
+STEPS = 22
+
+
+def rollout(observation_space=VECTOR, action_space=CHOICE, path="replay", **options):
+    """A store, and TorchRL's own account of the same steps."""
+    torch.manual_seed(0)
+    store = Store(path, observation_space, action_space)
+    env = GymWrapper(Record(Noise(copy.deepcopy(observation_space), action_space), store), **options)
+    env.set_seed(0)
+    return store, TransformedEnv(env, StepCounter()).rollout(STEPS, break_when_any_done=False)
+
+
+def in_order(store, window=Transitions(), **options):  # noqa: B008
+    batch = TensorDictSampler(Sampler(store, Epochs(), window), STEPS, **options).sample()
+    return batch[batch["index"].argsort()]
+
+
+def dqn_loss(gamma=0.5):
+    torch.manual_seed(0)
+    loss = DQNLoss(QValueActor(MLP(3, 3, num_cells=[8]), action_space="one_hot"), action_space="one_hot")
+    loss.make_value_estimator(gamma=gamma)
+    SoftUpdate(loss, tau=0.1)
+    return loss
+
+
+@pytest.mark.parametrize("categorical", [False, True])
+@pytest.mark.parametrize(
+    ("observation_space", "action_space"),
+    [
+        (VECTOR, CHOICE),
+        (IMAGE, TORQUE),
+        (DICT, spaces.MultiBinary(2)),
+        (spaces.Discrete(5), spaces.MultiDiscrete([2, 3])),
+        (spaces.Tuple([VECTOR, VECTOR]), spaces.MultiDiscrete([3, 3])),
+    ],
+    ids=["vector", "image", "dict", "discrete", "tuple"],
+)
+def test_a_batch_is_what_torchrl_collected(observation_space, action_space, categorical):
+    store, theirs = rollout(observation_space, action_space, categorical_action_encoding=categorical)
+    ours = in_order(store, categorical_action_encoding=categorical)
+    for key, value in theirs.exclude(("next", "step_count")).items(include_nested=True, leaves_only=True):
+        torch.testing.assert_close(ours[key], value, rtol=0, atol=0, msg=lambda text, key=key: f"{key}: {text}")
+    assert ours["collector", "traj_ids"].unique_consecutive(return_counts=True)[1].tolist() == [4, 7, 4, 7]
+
+
+def test_the_parts_of_an_uneven_tuple_are_named_by_position():
+    space = spaces.Tuple([VECTOR, spaces.Discrete(2, start=5)])
+    store = Store("replay", space, CHOICE)
+    store.append_episode((np.zeros((2, 3)), [6, 5]), [0], [0.0])
+    batch = TensorDictSampler(Sampler(store)).sample(1)
+    assert (batch["observation", "1"].tolist(), batch["next", "observation", "1"].tolist()) == ([[0, 1]], [[1, 0]])
+
+
+@pytest.mark.parametrize("gamma", [0.5, 0.999, 1.0])
+def test_n_step_errors_are_those_of_multistep(gamma):
+    store, steps = rollout()
+    ours, theirs = in_order(store, Transitions(3, gamma)), MultiStep(gamma, 3)(steps)
+    # MultiStep leaves each step its own flags, so it bootstraps from a terminal observation that lies ahead.
+    theirs["next", "terminated"] = torch.tensor(([False] + [True] * 3 + [False] * 7) * 2)[:, None]
+    loss = dqn_loss(gamma)
+    torch.testing.assert_close(loss(ours)["loss"], loss(theirs)["loss"])
+    torch.testing.assert_close(ours["td_error"], theirs["td_error"])
+
+
+def test_priorities_and_weights_are_those_of_torchrls_buffer():
+    store, steps = rollout()
+    ours = TensorDictSampler(Sampler(store, Prioritized("p", alpha=0.7, beta=0.5, eps=0.1), seed=0), 2000)
+    theirs = TensorDictPrioritizedReplayBuffer(
+        alpha=0.7, beta=0.5, eps=0.1, storage=LazyTensorStorage(STEPS), batch_size=2000
+    )
+    theirs.extend(steps)
+    loss, weights = dqn_loss(), []
+    for buffer in (ours, theirs):
+        loss(batch := buffer.sample())
+        buffer.update_tensordict_priority(batch)
+        batch = buffer.sample()
+        weights.append(dict(zip(batch["observation"][:, 0].tolist(), batch["priority_weight"].tolist(), strict=True)))
+    assert weights[0] == pytest.approx(weights[1], rel=1e-4)
+    assert len(weights[0]) == len(ours) == STEPS
+    assert min(weights[0].values()) < 0.5
+
+
+def test_sac_trains_from_a_mix_and_errors_go_to_their_source():
+    stores = [rollout(VECTOR, TORQUE, path)[0] for path in "ab"]
+    windows = [Transitions(1, 0.99), Transitions(2, 0.99)]
+    mix = Mix({k: (Sampler(stores[k], Prioritized("p"), windows[k], seed=k), 1 + 2 * k) for k in (0, 1)})
+    buffer = TensorDictSampler(mix, 16)
+    head = TensorDictModule(torch.nn.Sequential(MLP(3, 4), NormalParamExtractor()), ["observation"], ["loc", "scale"])
+    bounds = {"low": torch.tensor(TORQUE.low), "high": torch.tensor(TORQUE.high)}
+    actor = ProbabilisticActor(head, ["loc", "scale"], distribution_class=TanhNormal, distribution_kwargs=bounds)
+    loss = SACLoss(actor, ValueOperator(MLP(5, 1), ["observation", "action"]), target_entropy=-2)
+    SoftUpdate(loss, tau=0.1)
+    losses = loss(batch := buffer.sample())
+    (losses["loss_qvalue"] + losses["loss_actor"]).backward()
+    buffer.update_tensordict_priority(batch)
+
+    assert batch["source"].tolist() == [0] * 4 + [1] * 12
+    assert batch["steps_to_next_obs"][:4].tolist() == [1] * 4 and batch["steps_to_next_obs"][4:].max() == 2
+    for k, store in enumerate(stores):
+        mine, kept = batch[batch["source"] == k], store.priorities("p")
+        errors = dict(zip(mine["index"].tolist(), mine["td_error"].tolist(), strict=True))
+        assert kept["priority"] == pytest.approx([errors.get(id, 1) for id in kept["id"].tolist()], abs=1e-4, rel=1e-4)
+
+
+@pytest.mark.parametrize(("window", "cut"), [(Sequences(3, 3, 2), 0), (Sequences(3, 3, 2), 2), (Episodes(), 0)])
+def test_padding_and_burn_in_count_in_no_loss_or_priority(window, cut):
+    store, _ = rollout()
+    buffer, loss = TensorDictSampler(Sampler(store, Prioritized("p", eps=0), window, seed=0), 8), dqn_loss()
+    batch = buffer.sample()[:, cut:].clone()
+    real, total = batch["collector", "mask"], loss(batch)["loss"]
+    assert batch.ndim == 2 and not real.all()
+    assert (batch["is_init"] == (batch["step_count"] == 0))[real].all()
+    if isinstance(window, Sequences):
+        assert (batch["step_count"][:, 2 - cut, 0] % 3 == 0).all() and (real.int().argmax(1) == 2 - cut).all()
+    torch.testing.assert_close(total, batch["td_error"][real].mean())
+
+    buffer.update_tensordict_priority(batch)
+    kept = store.priorities("p")
+    priority = dict(zip(kept["id"].tolist(), kept["priority"].tolist(), strict=True))
+    for row in range(8):
+        errors = batch["td_error"][row][real[row]]
+        expected = float(0.9 * errors.max() + 0.1 * errors.mean())
+        assert priority[int(batch["index"][row, 0])] == pytest.approx(expected, rel=1e-4)
+
+
+def test_derived_columns_and_narrowed_keys():
+    store, _ = rollout()
+    sampler = Sampler(store, keys=["obs", "length"], derived={"length": lambda episode: episode.length}, seed=0)
+    batch = TensorDictSampler(sampler).sample(50)
+    assert set(batch.keys()) == {"observation", "length", "index"}
+    assert set(batch["length"].tolist()) == {4, 7}
+
+
+def test_refusals():
+    store, _ = rollout()
+    with pytest.raises(InvalidError, match=r"Sampler\(store\)"):
+        TensorDictSampler(store)
+    buffer = TensorDictSampler(Sampler(store, Prioritized()))
+    with pytest.raises(InvalidError, match="batch_size"):
+        buffer.sample()
+    with pytest.raises(InvalidError, match=r"td_error.*the loss"):
+        buffer.update_tensordict_priority(buffer.sample(2))
+    with pytest.raises(InvalidError, match="nan"):
+        buffer.update_tensordict_priority(buffer.sample(2).set("td_error", torch.tensor([1, torch.nan])))

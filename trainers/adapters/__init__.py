@@ -1,0 +1,1 @@
+"""Stores behind other libraries' trainers. Import the module of your library: sb3, rllib, torchrl or pettingzoo."""

@@ -1,0 +1,128 @@
+"""RLlib's SAC and DQN, on the new API stack, with their episode buffer in a store.
+
+RLlib accepts a buffer only if its `type` is one of RLlib's own names. So the configurations here keep those names, and
+build algorithms that make the buffer themselves.
+"""
+
+# ruff: noqa: E402
+from collections.abc import Mapping
+from typing import Any
+
+from replaystore.sampler import Prioritized, Uniform
+from replaystore.store import InvalidError
+from replaystore.store.errors import import_extra
+from replaystore.trainers.adapters.sources import absolute, input_weights
+
+import_extra("ray.rllib", "rllib")
+
+from ray.rllib.algorithms.dqn import DQN, DQNConfig
+from ray.rllib.algorithms.sac import SAC, SACConfig
+
+from replaystore.trainers.adapters.rllib_buffer import StoreEpisodeBuffer
+
+__all__ = ["StoreDQNConfig", "StoreSACConfig"]
+
+_UNIFORM, _PRIORITIZED = "EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"
+_TYPES = [
+    f"{agents}{selection}{unit}ReplayBuffer"
+    for agents in ("", "MultiAgent")
+    for selection in ("", "Prioritized")
+    for unit in ("", "Episode")
+]
+_OF_SELECTION, _OF_SOURCES = ("alpha", "beta", "eps"), ("tags", "input", "input_config")
+_KEYS = ("type", "path", "capacity", "priority_set", *_OF_SELECTION, *_OF_SOURCES)
+_OLD_NAMES = {f"prioritized_replay_{key}": key for key in _OF_SELECTION}
+
+
+def _translated(given: Mapping[str, Any]) -> dict[str, Any]:
+    """In the new API stack's terms, which ignores the old ones silently, and with paths that hold in any process."""
+    options = {_OLD_NAMES.get(key, key): value for key, value in given.items()}
+    if "type" in options:
+        if (name := getattr(options["type"], "__name__", options["type"])) not in _TYPES:
+            raise InvalidError(f"replay_buffer_config's type must be {_PRIORITIZED!r} or {_UNIFORM!r}, not {name!r}")
+        options["type"] = _PRIORITIZED if "Prioritized" in name else _UNIFORM
+    if "prioritized_replay" in options:
+        options["type"] = _PRIORITIZED if options.pop("prioritized_replay") else _UNIFORM
+    if unknown := [key for key in options if key not in _KEYS]:
+        elsewhere = "; that one is num_steps_sampled_before_learning_starts, an option of training()"
+        hint = elsewhere if unknown[0] in ("training_starts", "learning_starts") else f"; it takes {', '.join(_KEYS)}"
+        raise InvalidError(f"replay_buffer_config has no key {unknown[0]!r}{hint}")
+    if isinstance(options.get("path"), str) or hasattr(options.get("path"), "__fspath__"):  # else Tune may choose it
+        options["path"] = absolute(options["path"], "replay_buffer_config's path")
+    if options.get("input") is not None:
+        options["input"] = input_weights(options["input"])
+    return options
+
+
+class _OnStoreConfig:
+    replay_buffer_config: dict[str, Any]
+
+    def training(self, **options: Any) -> Any:
+        given = options.pop("replay_buffer_config", None)
+        super().training(**options)  # type: ignore[misc]
+        if isinstance(given, Mapping):  # RLlib would drop the path and the capacity when the type changes
+            self.replay_buffer_config = {**self.replay_buffer_config, **_translated(given)}
+        return self
+
+    def validate(self: Any) -> None:
+        if not (self.enable_env_runner_and_connector_v2 and self.enable_rl_module_and_learner):
+            raise InvalidError("a store serves RLlib's new API stack only; leave api_stack() at its defaults")
+        if self.is_multi_agent:
+            raise InvalidError("this buffer takes one agent's episodes only; use RLlib's own for multi-agent training")
+        absolute(self.replay_buffer_config.get("path"), "replay_buffer_config's path")
+        super().validate()  # type: ignore[misc]
+
+
+class _OnStore:
+    def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> StoreEpisodeBuffer:
+        options = _translated(config.replay_buffer_config)
+        selection: Uniform | Prioritized = Uniform()
+        if options["type"] == _PRIORITIZED:
+            name = options.get("priority_set", f"rllib-{self.trial_id}")
+            selection = Prioritized(name, **{key: options[key] for key in _OF_SELECTION if key in options})
+        return StoreEpisodeBuffer(
+            options["path"].replace("{trial_id}", self.trial_id),
+            options["capacity"],
+            selection,
+            **{key: options.get(key) for key in _OF_SOURCES},
+            normalize_actions=config.normalize_actions,
+            clip_actions=config.clip_actions,
+            num_envs=max(config.num_env_runners, 1) * config.num_envs_per_env_runner,
+            seed=config.seed,
+        )
+
+    def get_state(self: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        self.local_replay_buffer.get_state()  # so that no checkpoint outlasts the steps that came before it
+        return super().get_state(*arguments, **options)  # type: ignore[misc]
+
+    def cleanup(self: Any) -> None:
+        if self.local_replay_buffer is not None:
+            self.local_replay_buffer.close()
+        super().cleanup()  # type: ignore[misc]
+
+
+class StoreSACConfig(_OnStoreConfig, SACConfig):
+    """`SACConfig`, with a `path` in its `replay_buffer_config`."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or StoreSAC)
+
+
+class StoreDQNConfig(_OnStoreConfig, DQNConfig):
+    """`DQNConfig`, with a `path` in its `replay_buffer_config`."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or StoreDQN)
+
+
+# Checkpoints name these two classes and this module, so they can't move.
+class StoreSAC(_OnStore, SAC):
+    @classmethod
+    def get_default_config(cls) -> StoreSACConfig:
+        return StoreSACConfig()
+
+
+class StoreDQN(_OnStore, DQN):
+    @classmethod
+    def get_default_config(cls) -> StoreDQNConfig:
+        return StoreDQNConfig()
