@@ -1,0 +1,134 @@
+"""Reaching a server. Ray carries the requests, restarts a server that dies, and sends again what it left unanswered."""
+
+import contextlib
+import functools
+import logging
+from collections import deque
+from typing import Any, Protocol
+
+from replaystore.store.errors import ReplayStoreError, StateError
+from replaystore.trainers.distributed import cluster
+from replaystore.trainers.distributed.server import Server
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_WARNINGS = 30
+_RETRIES = 20  # a request that kills its server every time must fail in the end
+
+
+class Transport(Protocol):
+    def send(self, message: tuple[Any, ...]) -> Any:
+        """Returns a ticket at once. The server gets the message once or more, in the order of sending."""
+
+    def receive(self, ticket: Any) -> Any: ...
+
+    def pulse(self) -> Any:
+        """What the server can ask to learn whether this process still lives."""
+
+    def end(self) -> None: ...
+
+
+class Link:
+    """One process's way to one server."""
+
+    def __init__(self, transport: Transport, label: str) -> None:
+        self.transport, self.label = transport, label
+        self.dropped: deque[int] = deque()
+        """Keys for the server to release. They go with the next request, as a finalizer may not call Ray."""
+        self.is_closed = False
+
+    def send(self, method: str, *arguments: Any) -> Any:
+        if self.is_closed:
+            raise StateError(f"the served store {self.label} is closed; serve it again")
+        dropped = []
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            while self.dropped:
+                dropped.append(self.dropped.popleft())
+        return self.transport.send((method, arguments, dropped))
+
+    def receive(self, ticket: Any) -> Any:
+        if isinstance(answer := self.transport.receive(ticket), ReplayStoreError):
+            raise answer
+        return answer
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return self.receive(self.send(method, *arguments))
+
+    def release(self, key: int) -> None:
+        """A server that is gone holds nothing."""
+        with contextlib.suppress(StateError):
+            self.ask("release", key)
+
+    def end(self) -> None:
+        try:
+            with contextlib.suppress(StateError):
+                self.ask("close")
+        finally:
+            self.transport.end()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self.transport, self.label)
+
+
+def _has_stopped(pulse: Any) -> bool:
+    """An object in Ray's store dies with the process that put it there."""
+    ray = cluster.import_ray()
+    try:
+        ray.get(pulse, timeout=0.05)
+    except ray.exceptions.OwnerDiedError:
+        return True
+    except ray.exceptions.RayError:
+        pass
+    return False
+
+
+class StoreActor:
+    def __init__(self, path: str, name: str) -> None:
+        self._server = Server(path, name, _has_stopped)
+
+    def handle(self, message: tuple[Any, ...]) -> Any:
+        return self._server.handle(*message)
+
+
+@functools.cache
+def _actor_class() -> Any:
+    return cluster.import_ray().remote(num_cpus=0, max_restarts=-1, max_task_retries=_RETRIES)(StoreActor)
+
+
+class ActorTransport:
+    def __init__(self, path: str, name: str, node: str | None) -> None:
+        cluster.connect()
+        resources = cluster.pin_to(node)
+        self._label = f"{path} ({next(iter(resources))})"
+        self._actor = _actor_class().options(resources=resources).remote(path, name)
+        self._pulse: Any = None
+
+    def _gone(self, cause: str) -> StateError:
+        return StateError(f"the server of {self._label} is gone ({cause}); serve the store again")
+
+    def send(self, message: tuple[Any, ...]) -> Any:
+        if not cluster.import_ray().is_initialized():  # the call would start a new Ray
+            raise self._gone("Ray has been shut down")
+        return self._actor.handle.remote(message)
+
+    def receive(self, ticket: Any) -> Any:
+        ray = cluster.import_ray()
+        while True:
+            try:
+                return ray.get(ticket, timeout=SECONDS_BETWEEN_WARNINGS)
+            except ray.exceptions.GetTimeoutError:
+                log.warning(f"Still waiting for the server of {self._label}. It is busy, or its node is away.")
+            except ray.exceptions.RayActorError as error:
+                raise self._gone(str(error).strip().splitlines()[-1]) from None
+
+    def pulse(self) -> Any:
+        if self._pulse is None:
+            self._pulse = cluster.import_ray().put(None)
+        return self._pulse
+
+    def end(self) -> None:
+        if (ray := cluster.import_ray()).is_initialized():
+            ray.kill(self._actor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pulse": None}

@@ -1,0 +1,163 @@
+"""A store on any node of a Ray cluster, as its users hold it."""
+
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from replaystore.store.episodes import Episode, EpisodeList
+from replaystore.store.errors import InvalidError
+from replaystore.store.schema import Schema
+from replaystore.store.values import whole_number
+from replaystore.store.writer import Tags
+from replaystore.trainers.distributed.link import ActorTransport, Link
+from replaystore.trainers.distributed.writers import Outbox, ServedVectorWriter, ServedWriter
+
+
+class ServedStore:
+    """A store that a Ray actor opens, or creates, on the node that has its disk. The arguments are `Store`'s.
+
+    `node` is an address, a host name or a custom resource that one node has; the default is this process's node.
+    Hand the object to any task or actor. The server lives until the process that made it closes it or exits. If it is
+    killed, Ray restarts it, and calls wait for that: nothing acknowledged is lost, and nothing is stored twice.
+    """
+
+    _transport = ActorTransport
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        *,
+        node: str | None = None,
+        capacity: int | None = None,
+        max_bytes: int | None = None,
+        extras: Mapping[str, Space] | None = None,
+        codecs: Mapping[str, str] | None = None,
+    ) -> None:
+        path = str(Path(path).expanduser().resolve() if node is None else Path(path))
+        if not path.startswith(("/", "~")):
+            raise InvalidError(f"{path} is a path on the node {node}, so it must be absolute or start with ~")
+        options = {"capacity": capacity, "max_bytes": max_bytes, "extras": extras, "codecs": codecs}
+        self._link = Link(self._transport(path, f"served-{secrets.token_hex(8)}", node), path)
+        try:
+            self._path, description = self._link.ask("open", (observation_space, action_space), options)
+        except BaseException:
+            self._link.transport.end()
+            raise
+        self._schema, self._node, self._is_owner = Schema(description), node, True
+
+    def _ask(self, name: str, *arguments: Any, **named: Any) -> Any:
+        return self._link.ask("forward", name, arguments, named)
+
+    @property
+    def path(self) -> Path:
+        """On its node."""
+        return Path(self._path)
+
+    @property
+    def uuid(self) -> str:
+        return self._schema.uuid
+
+    @property
+    def observation_space(self) -> Space:
+        return self._schema.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._schema.action_space
+
+    @property
+    def extra_spaces(self) -> dict[str, Space]:
+        return dict(self._schema.extra_spaces.spaces)
+
+    @property
+    def capacity(self) -> int | None:
+        return self._ask("capacity")
+
+    @property
+    def num_added(self) -> int:
+        return self._ask("num_added")
+
+    def __len__(self) -> int:
+        return self._ask("__len__")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def counter(self, name: str) -> int:
+        return self._ask("counter", name)
+
+    def episodes(self) -> EpisodeList:
+        return self._ask("episodes")
+
+    def episode(self, id: int, *, start: int = 0, stop: int | None = None) -> Episode:
+        return self._ask("episode", id, start=start, stop=stop)
+
+    def priorities(self, name: str) -> dict[str, np.ndarray]:
+        return self._ask("priorities", name)
+
+    def tag(self, ids: int | Iterable[int], tags: Tags = None, remove: Iterable[str] = ()) -> None:
+        self._ask("tag", list(ids) if isinstance(ids, Iterable) else ids, tags, _listed(remove))
+
+    def sync(self) -> None:
+        self._ask("sync")
+
+    def writer(self, tags: Tags = None, *, counter: str | None = None, buffer: int = 1) -> ServedWriter:
+        """With a `buffer` above 1, up to so many steps travel together. `step` then returns None, and a step is
+        committed only once `flush` or `close` has returned.
+        """
+        return ServedWriter(self._outbox(counter, buffer), tags, None)
+
+    def vector_writer(
+        self, num_envs: int, tags: Tags = None, *, counter: str | None = None, buffer: int = 1
+    ) -> ServedVectorWriter:
+        """`buffer` counts calls of `step`."""
+        return ServedVectorWriter(self._outbox(counter, buffer), tags, whole_number(num_envs, "num_envs"))
+
+    def _outbox(self, counter: str | None, buffer: int) -> Outbox:
+        return Outbox(self._link, counter, whole_number(buffer, "buffer"))
+
+    def append_episode(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        ending: str = "terminated",
+        tags: Tags = None,
+        *,
+        counter: str | None = None,
+        **named: Any,
+    ) -> int:
+        """As `Store.append_episode`."""
+        return self._outbox(counter, 1).post(0, "append_episode", observations, actions, rewards, ending, tags, **named)
+
+    def close(self) -> None:
+        """In the process that made it, sync the store and end its server. A copy only lets go."""
+        try:
+            if self._is_owner and not self._link.is_closed:
+                self._link.end()
+        finally:
+            self._link.is_closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_is_owner": False}
+
+    def __repr__(self) -> str:
+        return f"<ServedStore {self._path!r}{f' on {self._node}' if self._node else ''}>"
+
+
+def _listed(names: Iterable[str]) -> Any:
+    """An iterator can't be sent."""
+    return names if isinstance(names, str) else list(names)

@@ -1,0 +1,89 @@
+"""The server's side of sampling: one store's part in a `ShardedSampler`.
+
+Each request brings its own random state, beta and the highest priority of the whole, so a repeated one draws the same.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from replaystore.sampler import Batch, Prioritized, Sampler, chance
+from replaystore.sampler.masses import Masses
+from replaystore.sampler.population import every_anchor
+from replaystore.store import Store
+from replaystore.store.priorities import LARGEST
+
+
+class Shard:
+    def __init__(self, store: Store, alone: bool, **options: Any) -> None:
+        self.sampler = Sampler(store, **options)
+        self._population = self.sampler._population
+        if not alone and self._population.masses is None:  # only a tree knows how many windows can be drawn
+            self._population.masses = Masses(store._log, self._population.rule, 0.0)
+
+    @property
+    def largest(self) -> float:
+        masses = self._population.masses
+        return 1.0 if masses is None else float(masses.tree.numbers[LARGEST])
+
+    def _adopt(self, largest: float) -> None:
+        """Before the sampler next looks at the store, since that is when new steps get their priority."""
+        if self._population.masses is not None and largest > self.largest:
+            self._population.masses.tree.numbers[LARGEST] = largest
+
+    def weigh(self, largest: float, recheck: bool) -> tuple[float, float, int]:
+        """The total and the least mass that can be drawn, and the position. Without a tree, the total is 0 or 1."""
+        self._adopt(largest)
+        position = self.sampler.store.num_added
+        can_draw, masses = self.sampler._can_draw(recheck=recheck), self._population.masses
+        return (float(can_draw), 1.0, position) if masses is None else (masses.tree.total, masses.least, position)
+
+    def draw(self, largest: float, count: int, word: int, beta: float, gather: bool) -> tuple[Batch | None, float, int]:
+        """The batch, the mass that its weights are relative to, and the generator's next state."""
+        sampler = self.sampler
+        self._adopt(largest)
+        sampler._rng[0] = word
+        if isinstance(sampler.selection, Prioritized):
+            sampler.selection.beta = beta
+        batch = sampler.sample(count) if gather else sampler._skip(count)  # type: ignore[func-returns-value]
+        masses = self._population.masses
+        return batch, 1.0 if masses is None else masses.least, int(sampler._rng[0])
+
+    def update(self, largest: float, ids: np.ndarray, errors: np.ndarray) -> float:
+        self._adopt(largest)
+        self.sampler._update(np.array(ids), np.array(errors))  # Ray's are read-only, which Numba would compile anew for
+        return self.largest
+
+    def why_empty(self) -> str:
+        return self.sampler._why_empty()
+
+    def state(self) -> dict[str, Any]:
+        return self.sampler.state_dict() | {"rng": "0"}
+
+    def load(self, state: dict[str, Any]) -> float:
+        self.sampler.load_state_dict(state)
+        return self.largest
+
+    def close(self) -> None:
+        self.sampler.close()
+
+
+class Sweep:
+    """The windows that a shard held at one moment. Asking for a stretch of them twice does no harm."""
+
+    def __init__(self, sampler: Sampler, since: int, shuffle: int | None) -> None:
+        self._sampler = sampler
+        self._view, rule, verdicts, self._derived, _ = sampler._pin(since, False)
+        self._anchors, self.position = every_anchor(self._view, rule, verdicts), self._view.state.added
+        if shuffle is not None:
+            np.random.default_rng(shuffle).shuffle(self._anchors)
+
+    def __len__(self) -> int:
+        return len(self._anchors)
+
+    def take(self, start: int, count: int, seed: int) -> Batch:
+        anchors = self._anchors[start : start + count]
+        return self._sampler._batch(self._view, self._derived, anchors, None, chance.generator(seed))
+
+    def close(self) -> None:
+        """Being dropped is enough."""

@@ -1,0 +1,305 @@
+"""Several served stores, sampled as if they were one.
+
+A draw asks each shard for its mass M, deals the batch's rows to shards in proportion to M, and lets each shard draw its
+own. So a window of mass m comes with probability (M / sum of M) * (m / M), as in one store. A shard's weights are
+(its least mass / m) ** beta, and a factor of (the least of all / its least) ** beta makes them those of the whole.
+"""
+
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from replaystore.sampler import (
+    Batch,
+    ByEpisode,
+    Epochs,
+    Hindsight,
+    Prioritized,
+    Recent,
+    Sampler,
+    Transitions,
+    Uniform,
+    chance,
+)
+from replaystore.sampler.batch import find, join, map_arrays
+from replaystore.sampler.gate import Where
+from replaystore.sampler.gathering import Gatherer
+from replaystore.sampler.selections import Selection
+from replaystore.sampler.waiting import wait_until
+from replaystore.sampler.windows import Window
+from replaystore.store import Episode
+from replaystore.store.errors import BusyError, EmptyError, InvalidError, StateError
+from replaystore.store.spaces import same_space
+from replaystore.store.values import whole_number
+from replaystore.trainers.distributed.served_store import ServedStore
+from replaystore.trainers.distributed.server import Forgotten
+from replaystore.trainers.distributed.writers import new_key
+
+log = logging.getLogger(__name__)
+
+MAX_SHARDS = 256  # an id times their number must fit in 63 bits
+
+Position = int | Sequence[int]
+
+
+def _checked(shards: Any, selection: Selection) -> tuple[ServedStore, ...]:
+    shards = tuple(shards) if isinstance(shards, Iterable) else (shards,)
+    if not 0 < len(shards) <= MAX_SHARDS or not all(isinstance(shard, ServedStore) for shard in shards):
+        raise InvalidError(f"shards must be a ServedStore, or a list of 1 to {MAX_SHARDS} of them, not {shards!r:.80}")
+    if len({shard.uuid for shard in shards}) < len(shards):
+        raise InvalidError("two shards are the same store, or copies of one; list each once")
+    for shard in shards[1:]:
+        for name in ("observation_space", "action_space", "extra_spaces"):
+            first, other = getattr(shards[0]._schema, name), getattr(shard._schema, name)
+            if not same_space(first, other):
+                raise InvalidError(f"the {name} of {shard} is {other}, but that of {shards[0]} is {first}; use one")
+    if len(shards) > 1 and isinstance(selection, Recent | Epochs | ByEpisode):
+        raise InvalidError(
+            f"{selection} needs one order over all steps, which several shards don't have; "
+            "use Uniform or Prioritized, or sweep(shuffle=True) for epochs"
+        )
+    return shards
+
+
+class ShardedSampler(Sampler):
+    """A `Sampler` over one served store or several. `where` and `derived` run in the servers.
+
+    With n shards, `divmod(value, n)` of an `id` or `episode_id` gives the shard's own and the shard's index, and
+    `batch.position` has an entry for each shard.
+    """
+
+    def __init__(
+        self,
+        shards: ServedStore | Sequence[ServedStore],
+        selection: Selection = Uniform(),  # noqa: B008
+        window: Window = Transitions(),  # noqa: B008
+        *,
+        where: Where | None = None,
+        keys: Iterable[str] | None = None,
+        derived: Mapping[str, Callable[[Episode], Any] | None] | None = None,
+        reward: str | None = None,
+        relabel: Hindsight | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._shards = _checked(shards, selection)
+        self._links, self._every = [shard._link for shard in self._shards], range(len(self._shards))
+        self._selection, self._window = selection, window
+        self._rng = chance.generator(seed if seed is None else whole_number(seed, "seed", 0, 1 << 128))
+        self._options = {"where": where, "derived": derived, "reward": reward, "relabel": relabel}
+        keys = keys if keys is None or isinstance(keys, str) else list(keys)
+        self._for_shards = {"selection": selection, "window": window, "keys": keys, **self._options}
+        self._key, self._largest = new_key(), 1.0
+        self._lock, self._closed = threading.RLock(), False
+        self._drops = [weakref.finalize(self, link.dropped.append, self._key) for link in self._links]
+        try:
+            self._open(self._every)
+        except BaseException:
+            self.close()
+            raise
+        self._gatherer = Gatherer(self._shards[0]._schema, window._shape(), keys, list(derived or ()), reward)
+
+    @property
+    def shards(self) -> tuple[ServedStore, ...]:
+        return self._shards
+
+    @property
+    def store(self) -> NoReturn:
+        raise AttributeError("a ShardedSampler has `shards`, not one store")
+
+    def _ask(self, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """The shards work at the same time."""
+        if self._closed:
+            raise StateError("this sampler is closed; make a new one")
+        tickets = {k: self._links[k].send(*request) for k, request in requests.items()}
+        return {k: self._links[k].receive(ticket) for k, ticket in tickets.items()}
+
+    def _open(self, which: Iterable[int]) -> None:
+        recipe = {"alone": len(self._shards) == 1, **self._for_shards}
+        opening = {k: ("open_shard", self._key, self._links[k].transport.pulse(), recipe) for k in which}
+        self._largest = max(self._largest, *self._ask(opening).values())
+
+    def _insist(self, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        answers = self._ask(requests)
+        while restarted := [k for k, answer in answers.items() if isinstance(answer, Forgotten)]:
+            if isinstance(self._selection, Prioritized) and self._selection.name is None:
+                log.warning(f"{self._shards[restarted[0]]} was restarted, and priorities without a name start afresh.")
+            self._open(restarted)
+            answers |= self._ask({k: requests[k] for k in restarted})
+        return answers
+
+    def _each(self, method: str, *arguments: Any) -> list[Any]:
+        return list(self._insist(dict.fromkeys(self._every, ("use", self._key, method, *arguments))).values())
+
+    def _weigh(self, recheck: bool) -> np.ndarray:
+        """The shards' total masses, their least masses, and their positions."""
+        return np.array(self._each("weigh", self._largest, recheck)).T
+
+    def _can_draw(self, *, recheck: bool = False) -> bool:
+        with self._lock:
+            return bool(self._weigh(recheck)[0].any())
+
+    def _why_empty(self) -> str:
+        return ". ".join(self._each("why_empty"))
+
+    def sample(self, batch_size: int) -> Batch:
+        """Waits for the servers, but not for data: if nothing can be drawn, it raises EmptyError."""
+        count = whole_number(batch_size, "batch_size")
+        self._gatherer.check_size(count)
+        with self._lock:
+            return self._draw_alone(count, gather=True) if len(self._shards) == 1 else self._draw_from_all(count)
+
+    def _skip(self, batch_size: int) -> None:
+        with self._lock:
+            if len(self._shards) == 1:
+                self._draw_alone(batch_size, gather=False)
+            else:
+                chance.new_key(self._rng)
+
+    def _drawing(self, count: int, word: int, gather: bool) -> tuple[Any, ...]:
+        return "use", self._key, "draw", self._largest, count, word, getattr(self._selection, "beta", 0.0), gather
+
+    def _draw_alone(self, count: int, gather: bool) -> Any:
+        batch, _, self._rng[0] = self._insist({0: self._drawing(count, int(self._rng[0]), gather)})[0]
+        return batch and batch._changed(lambda _, value: map_arrays(np.array, value))  # Ray's arrays are read-only
+
+    def _draw_from_all(self, count: int) -> Batch:
+        rng = None
+        while True:
+            totals, leasts, positions = self._weigh(False)
+            if not totals.any():
+                totals, leasts, positions = self._weigh(True)
+                if not totals.any():
+                    raise EmptyError(self._why_empty())
+            rng = rng or np.random.default_rng(chance.new_key(self._rng))
+            owners = rng.choice(len(totals), count, p=totals / totals.sum())
+            shares, words = np.bincount(owners).tolist(), rng.integers(1 << 63, size=len(totals)).tolist()
+            try:
+                drawn = self._insist({k: self._drawing(n, words[k], True) for k, n in enumerate(shares) if n})
+                break
+            except EmptyError:
+                continue  # a shard has lost its last window since it was weighed
+        for k, (part, least, _) in drawn.items():
+            leasts[k], positions[k] = least, part.position
+        if isinstance(self._selection, Prioritized) and "weight" in self._gatherer.keys:
+            for part, least, _ in drawn.values():
+                part["weight"] = (part["weight"] * (leasts.min() / least) ** self._selection.beta).astype(np.float32)
+        batch = self._joined({k: part for k, (part, _, _) in drawn.items()}, positions.astype(int).tolist())
+        return batch._rows(rng.permutation(count))
+
+    def _joined(self, parts: Mapping[int, Batch], positions: list[int]) -> Batch:
+        count = len(self._shards)
+        for k, part in parts.items():
+            if find(part, "id").max(initial=0) >= (1 << 63) // count:
+                raise StateError(f"the ids of {self._shards[k]} are too large for {count} shards; use fewer, or merge")
+            ids = find(part, "id") * count + k
+            if "id" in part:
+                part["id"] = ids
+            else:
+                part._unlisted = {**part._unlisted, "id": ids}
+            if "episode_id" in part:
+                mask = find(part, "mask")  # padding stays 0
+                part["episode_id"] = (part["episode_id"] * count + k) * (1 if mask is None else mask)
+        batch = join(list(parts.values()), self._gatherer.keys)
+        batch.position = positions[0] if count == 1 else tuple(positions)  # type: ignore[assignment]
+        return batch
+
+    def _update(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        """Shards with no id in it are told too, so that steps which came before it get the earlier highest priority."""
+        if isinstance(self._selection, Prioritized):
+            own, owners = np.divmod(ids, len(self._shards))
+            with self._lock:
+                request = ("use", self._key, "update", self._largest)
+                updates = {k: (*request, own[owners == k], errors[owners == k]) for k in self._every}
+                self._largest = max(self._insist(updates).values())
+
+    def _positions(self, since: Position) -> Sequence[int]:
+        if isinstance(since, Sequence) and len(since) == len(self._shards):
+            return since
+        if isinstance(since, Sequence) or (since and len(self._shards) > 1):
+            raise InvalidError("since must be an earlier batch.position, or a list with each shard's num_added")
+        return [since] * len(self._shards)
+
+    def _sweep(self, size: int | None, shuffle: bool, since: Position) -> Iterator[Batch]:
+        key, starts = new_key(), self._positions(since)
+        with self._lock:
+            rng = np.random.default_rng(chance.new_key(self._rng) if shuffle or self._options["relabel"] else 0)
+            orders = rng.integers(1 << 63, size=len(starts)).tolist() if shuffle else [None] * len(starts)
+            found = self._insist({k: ("open_sweep", key, self._key, starts[k], orders[k]) for k in self._every})
+        lengths, positions = np.array(list(found.values())).T
+
+        def take(done: np.ndarray, counts: np.ndarray) -> Batch:
+            seeds, asked = rng.integers(1 << 63, size=len(counts)).tolist(), np.flatnonzero(counts).tolist() or [0]
+            parts = self._ask({k: ("use", key, "take", int(done[k]), int(counts[k]), seeds[k]) for k in asked})
+            if any(isinstance(part, Forgotten) for part in parts.values()):
+                raise StateError("a shard's server was restarted in the middle of this sweep; sweep again")
+            return self._joined(parts, positions.tolist())
+
+        def batches() -> Iterator[Batch]:
+            done = np.zeros_like(lengths)
+            if size is None:
+                yield take(done, lengths)
+            while size and (left := lengths - done).any():
+                count = min(size, int(left.sum()))
+                in_turn = np.diff(left.cumsum().clip(max=count), prepend=0)
+                counts = rng.multivariate_hypergeometric(left, count) if shuffle else in_turn
+                batch = take(done, counts)
+                yield batch._rows(rng.permutation(count)) if shuffle else batch
+                done += counts
+
+        iterator = batches()
+        for link in self._links:
+            weakref.finalize(iterator, link.dropped.append, key)
+        return iterator
+
+    def sweep(self, batch_size: int, shuffle: bool = False, *, since: Position = 0) -> Iterator[Batch]:
+        """Unshuffled, it goes shard by shard, oldest first in each."""
+        return self._sweep(whole_number(batch_size, "batch_size"), shuffle, since)
+
+    def all(self, *, since: Position = 0) -> Batch:
+        return next(self._sweep(None, False, since))
+
+    def wait(self, min_transitions: int = 1, timeout: float | None = None) -> None:
+        least, capacities = whole_number(min_transitions, "min_transitions", 0), [s.capacity for s in self._shards]
+        if least > (room := sum(capacity or least for capacity in capacities)):
+            raise InvalidError(f"these shards never hold {least:,}: their capacities add up to {room:,}")
+        if not wait_until(lambda: sum(map(len, self._shards)) >= least and self._can_draw(recheck=True), timeout):
+            held = sum(map(len, self._shards))
+            reason = f"the shards hold {held:,} of {least:,} transitions" if held < least else self._why_empty()
+            raise BusyError(f"after {timeout:g} s, {reason}")
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._lock:
+            beta = {"beta": self._selection.beta} if isinstance(self._selection, Prioritized) else {}
+            return {"rng": f"{self._rng[0]:x}", "shards": [state | beta for state in self._each("state")]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            rng = np.array([int(state["rng"], 16)], np.uint64)
+            parts = dict(zip(self._every, state["shards"], strict=True))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise InvalidError(f"this is not the state of a sampler over {len(self._shards)} shards") from None
+        with self._lock:
+            self._largest = max(self._insist({k: ("use", self._key, "load", p) for k, p in parts.items()}).values())
+            self._rng = rng
+            if isinstance(self._selection, Prioritized):
+                self._selection.beta = parts[0]["beta"]
+
+    __setstate__ = load_state_dict
+
+    def _recipe(self) -> Callable[..., Sampler]:
+        return functools.partial(ShardedSampler, self._shards, **self._for_shards)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for link, drop in zip(self._links, self._drops, strict=True):
+                if drop.detach():
+                    link.release(self._key)
+
+    def __repr__(self) -> str:
+        return f"<ShardedSampler of {[str(shard.path) for shard in self._shards]}: {self._selection}, {self._window}>"
