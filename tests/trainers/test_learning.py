@@ -37,8 +37,8 @@ def score(run_dir="run"):
     ],
 )
 def test_learning_online(algorithm, task, options):
-    quick = {"initial_alpha": 0.01} if algorithm == "sac" else {}
-    train(small(algorithm, CUE, env_config=task, steps=300, lr=[[100, 1e-2], [300, 2e-3]], **quick) | options)
+    quick = {"initial_alpha": 0.01, "model": {"fcnet_hiddens": [32, 32]}} if algorithm == "sac" else {}
+    train(small(algorithm, CUE, env_config=task, steps=300, lr=1e-2, **quick) | options)
     assert score() > (0.8 if task.get("continuous") else 0.99)
 
 
@@ -46,7 +46,7 @@ def test_learning_online(algorithm, task, options):
 def test_only_recurrent_ppo_remembers(model, remembers):
     options = dict(steps=2000, lr=2e-2, train_batch_size=96, num_epochs=5, num_envs_per_env_runner=8)
     train(small("ppo", CUE, env_config={"delay": 2}, model=model, **options))
-    assert score() == 1 if remembers else score() < 0.75
+    assert evaluate("run", 100)["episode_reward_mean"] == (1 if remembers else pytest.approx(0.5, abs=0.15))
 
 
 @pytest.mark.parametrize(
