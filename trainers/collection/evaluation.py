@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from replaystore.trainers.collection.agent import Agent
 from replaystore.trainers.collection.environments import EnvMaker, as_reward
-from replaystore.trainers.collection.workers import start_workers
+from replaystore.trainers.collection.workers import Workers
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import Policy, acting
 
@@ -70,12 +70,19 @@ class Player:
 class Evaluator:
     """A run's evaluations. Their seeds follow from the run's and the step count, whoever plays them."""
 
-    def __init__(self, blueprint: Blueprint, make_env: EnvMaker, policy: Policy, should_stop: Callable[[], bool]):
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        make_env: EnvMaker,
+        policy: Policy,
+        should_stop: Callable[[], bool],
+        start: Callable[..., Workers],
+    ) -> None:
         self._config, self._should_stop = blueprint.config, should_stop
         job = functools.partial(Player, make_env, blueprint.observation_space, self._config.frame_stack)
         apart = self._config.evaluation_num_workers > 0
         self._count = max(1, self._config.evaluation_num_workers)
-        self._workers = start_workers([job] * self._count, policy, should_stop, name="evaluation worker", apart=apart)
+        self._workers = start([job] * self._count, policy, should_stop, name="evaluation worker", apart=apart)
 
     def __call__(self, steps: int) -> dict[str, Any]:
         """Incomplete if the run must stop."""

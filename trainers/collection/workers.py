@@ -1,7 +1,7 @@
 """The boundary between the learner and whatever plays its policy.
 
 A job is a picklable recipe for a task, and a task answers orders. Orders and answers are small and pickle; the steps
-themselves go straight to the store. To run tasks somewhere new, implement `Workers` and return it from `start_workers`.
+themselves go straight to the store. To run tasks somewhere new, implement `Workers`, as `distributed.actors` does.
 """
 
 from collections.abc import Callable, Sequence

@@ -62,6 +62,9 @@ class Config(Options):
 
     num_env_runners: Processes = 0
     """Processes that collect. With 0 the learner's process collects, and a stopped run resumes bit for bit."""
+    executor: Annotated[Literal["local", "ray"], ANY_CASE] = "local"
+    """Run the runners and evaluation workers as processes on this machine, or as actors on any node of a
+    [Ray cluster](distributed.md). `ray` needs the `ray` extra."""
     num_envs_per_env_runner: Annotated[Size, Field(le=16_384)] = 1
     """Environments in each."""
     rollout_fragment_length: Size | Literal["auto"] = "auto"

@@ -27,7 +27,8 @@ def keep_freed_memory() -> None:
 
 def place(config: Config) -> tuple[torch.device, float]:
     """The learner's device, and each runner process's share of a GPU. Says what cannot be honoured."""
-    share, runner_share = max(config.num_gpus, config.num_gpus_per_learner), config.num_gpus_per_env_runner
+    share = max(config.num_gpus, config.num_gpus_per_learner)
+    runner_share = config.num_gpus_per_env_runner if config.executor == "local" else 0  # else Ray hands them out
     available = torch.cuda.device_count() if share or runner_share or "cuda" in config.device else 0
     device = torch.device(("cuda" if share and available else "cpu") if config.device == "auto" else config.device)
     if device.type == "cuda" and (device.index or 0) >= available:

@@ -23,7 +23,7 @@ from replaystore.trainers.collection.collector import Collector
 from replaystore.trainers.collection.environments import EnvFactory, EnvMaker
 from replaystore.trainers.collection.evaluation import Evaluator
 from replaystore.trainers.collection.runner import RunnerJob
-from replaystore.trainers.collection.workers import start_workers
+from replaystore.trainers.collection.workers import Workers, start_workers
 from replaystore.trainers.config.options import OWN_STEPS, Config, OffPolicyConfig, PPOConfig
 from replaystore.trainers.networks.devices import keep_freed_memory, place
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
@@ -119,6 +119,7 @@ class _Assembly:
         """Whatever can be refused is tried before the run's record is written, so a mistake leaves nothing to undo."""
         config, code, stack = self.config, self.code, self.stack
         device, runner_gpus = place(config)
+        start = self._executor()
         metrics = stack.enter_context(closing(Metrics(config)))
         stores = open_inputs(config, env_spaces, stack)
         blueprint = self._blueprint(env_spaces, stores)
@@ -139,10 +140,10 @@ class _Assembly:
         if code.loss:
             hooks.extra_loss = functools.partial(_extra_loss, code.loss, run)
         feed = stack.enter_context(closing(self._feed(learner, stores, run_id)))
-        collector = None if store is None else self._collector(learner, store, run_id, runner_gpus)
+        collector = None if store is None else self._collector(learner, store, run_id, start, runner_gpus)
         evaluator = None
         if self.make_env and config.evaluation_interval:
-            evaluator = Evaluator(blueprint, self.make_env, learner.policy, self.signals.received)
+            evaluator = Evaluator(blueprint, self.make_env, learner.policy, self.signals.received, start)
             stack.callback(evaluator.close)
 
         shared = config.replay_buffer_config.path
@@ -153,6 +154,13 @@ class _Assembly:
         Record(run_id, config, *spaces, where, uuid and str(uuid), code.factories).save(Path(config.run_dir))
         log.info(f"Training {config.algorithm} on {device}, as run {run_id}.")
         return Loop(run, learner, feed, collector, evaluator, metrics, self.signals, code.callbacks, code.progress)
+
+    def _executor(self) -> Callable[..., Workers]:
+        if self.config.executor == "local":
+            return start_workers
+        from replaystore.trainers.distributed.executor import RayExecutor
+
+        return self.stack.enter_context(RayExecutor(self.config)).start_workers
 
     def _blueprint(self, env_spaces: Any, stores: dict[str, Store]) -> Blueprint:
         spaces = env_spaces or next((store.observation_space, store.action_space) for store in stores.values())
@@ -173,7 +181,9 @@ class _Assembly:
         assert isinstance(self.config, OffPolicyConfig)
         return Replay(self.config, stores, run_id, self.code.derived)
 
-    def _collector(self, learner: Learner, store: Store, run_id: str, gpus: float) -> Collector:
+    def _collector(
+        self, learner: Learner, store: Store, run_id: str, start: Callable[..., Workers], gpus: float
+    ) -> Collector:
         config, counter = self.config, f"run-{run_id}"
         assert self.make_env is not None
         complete = config.batch_mode == "complete_episodes"
@@ -193,7 +203,7 @@ class _Assembly:
             for runner in range(max(1, config.num_env_runners))
         ]
         apart = config.num_env_runners > 0
-        workers = start_workers(jobs, learner.policy, self.signals.received, name="env runner", apart=apart, gpus=gpus)
+        workers = start(jobs, learner.policy, self.signals.received, name="env runner", apart=apart, gpus=gpus)
         self.stack.callback(workers.close)
         one_by_one = isinstance(config, PPOConfig) and config.fewest_episodes
         turn = config.train_batch_size if one_by_one else config.fragment_length

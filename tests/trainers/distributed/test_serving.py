@@ -123,7 +123,7 @@ def test_an_episode_evicted_during_a_restart_is_not_joined_to_anything(tmp_path)
         writer.step(0, obs(1), 0, False, False)
         served._link.transport.restart()
         served.append_episode([obs(9)] * 5, [0] * 4, [0] * 4)
-        with pytest.raises(StateError, match="evicted.*call reset"):
+        with pytest.raises(StateError, match=r"evicted.*call reset"):
             writer.step(0, obs(2), 0, False, False)
         writer.reset(obs(2))
         writer.step(0, obs(3), 0, False, False)
@@ -184,7 +184,7 @@ def test_after_an_error_in_a_buffer_no_step_joins_the_wrong_observation(served):
         for value in (obs(1), np.zeros(3), obs(3)):
             writer.step(0, value, 0, False, False)
         writer.flush()
-    with pytest.raises(StateError, match="buffered calls.*get a new one"):
+    with pytest.raises(StateError, match=r"buffered calls.*get a new one"):
         writer.step(0, obs(4), 0, False, False)
     assert [(episode.length, episode.ending) for episode in served.episodes()] == [(1, "interrupted")]
 

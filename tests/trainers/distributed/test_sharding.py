@@ -179,7 +179,7 @@ def test_a_sweep_gives_each_window_once(world):
     fresh = sharded.all(since=whole.position)
     assert names(fresh).tolist() == [72, 73, 74, 75]
     assert sharded.all(since=fresh.position)["obs"].shape == (0,)
-    with pytest.raises(InvalidError, match="batch.position"):
+    with pytest.raises(InvalidError, match=r"batch\.position"):
         sharded.all(since=5)
     del sweeps
     assert len(world.shards[0]) and len(world.shards[0]._link.transport.server._held) == 1
