@@ -21,6 +21,14 @@ test: install
 test-slow: install
 	$(BIN)/pytest -q -m slow
 
+.venv-peers/installed: benchmarks/peer-requirements.txt
+	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -r $<
+	touch $@
+
+bench: install .venv-peers/installed
+	$(BIN)/python benchmarks/peers.py --peer-python .venv-peers/bin/python
+
 # mypy finds the four folders under their installed names only through links.
 lint: install
 	$(BIN)/ruff check .

@@ -11,19 +11,30 @@ from replaystore.sampler.eligibility import HISTORY, passes
 from replaystore.store import layout as at
 from replaystore.store import priorities as file
 from replaystore.store.links import first_row, next_row, previous_row, transition_id
-from replaystore.store.memory import Words, address, index_row, inner, is_mapped, kernel, prefetch, reals, start_of
+from replaystore.store.memory import (
+    Words,
+    address,
+    index_row,
+    inner,
+    is_mapped,
+    kernel,
+    prefetch,
+    reals,
+    small,
+    start_of,
+)
 from replaystore.store.tree import Reals, descend, mend_above, root, set_leaf
 
 
-@inner
-def _mass_of(header: Words, priority: float) -> float:
-    alpha = reals(start_of(header), file.HEADER_WORDS)[file.ALPHA]
-    return min(max(priority**alpha, file.NO_MASS), file.MOST_MASS)
+@small
+def _bounded(mass: float) -> float:
+    return min(max(mass, file.NO_MASS), file.MOST_MASS)
 
 
 @inner
 def _newcomer_mass(header: Words) -> float:
-    return _mass_of(header, reals(start_of(header), file.HEADER_WORDS)[file.LARGEST])
+    numbers = reals(start_of(header), file.HEADER_WORDS)
+    return _bounded(numbers[file.LARGEST] ** numbers[file.ALPHA])
 
 
 @inner
@@ -100,10 +111,12 @@ def reconcile(
 
 @kernel
 def draw_sources(
-    table: Words, state: Words, nodes: Reals, levels: Words, rng: Generator, beta: float, targets: Reals,
-    rows: Words, weights: Reals,
-) -> bool:  # fmt: skip
-    """Draw the rows that transitions start from, by mass; or, with no generator, find those at `targets`."""
+    table: Words, state: Words, nodes: Reals, levels: Words, rng: Generator, targets: Reals, rows: Words
+) -> bool:
+    """Draw the rows that transitions start from, by mass; or, with no generator, find those at `targets`.
+
+    It leaves in `targets` the least mass of all over each row's own.
+    """
     total, least = root(nodes, levels)
     if not 0 < total < np.inf:
         return False
@@ -115,7 +128,7 @@ def draw_sources(
         if rows[k] < state[at.HEAD]:
             prefetch(address(table, at.INDEX, rows[k]) + 8 * at.NEXT)
             prefetch(address(table, at.INDEX, rows[k]) + 8 * (at.ROW_WORDS + at.INFO))
-        weights[k] = (least / nodes[place]) ** beta if beta else 1.0
+        targets[k] = least / nodes[place]
     return True
 
 
@@ -130,28 +143,35 @@ def to_anchors(table: Words, state: Words, rows: Words) -> bool:
 
 
 @kernel
-def all_finite(values: Reals) -> bool:
-    for value in values:  # noqa: SIM110
-        if not abs(value) < np.inf:
-            return False
-    return True
+def first_not_finite(values: Reals) -> int:
+    """Its place, or -1."""
+    for k in range(len(values)):
+        if not abs(values[k]) < np.inf:
+            return k
+    return -1
+
+
+@kernel
+def to_priorities(errors: Reals, eps: float, most: float) -> None:
+    for k in range(len(errors)):
+        errors[k] = min(abs(errors[k]) + eps, most)
 
 
 @kernel
 def set_priorities(
     table: Words, state: Words, rule: Words, verdicts: Words, header: Words, nodes: Reals, levels: Words, ids: Words,
-    errors: Reals, eps: float, places: Words,
+    priorities: Reals, masses: Reals,
 ) -> None:  # fmt: skip
+    """It overwrites `ids`."""
     numbers, count = reals(start_of(header), file.HEADER_WORDS), 0
     for k in range(len(ids)):
         source = ids[k] & at.ROW_MASK
         row = next_row(table, state, source) if state[at.TAIL] <= source < state[at.HEAD] else at.NO_ROW
         if row != at.NO_ROW and transition_id(table, row) == ids[k]:
-            priority, place = abs(errors[k]) + eps, source & (levels[1] - 1)
-            if priority > numbers[file.LARGEST]:
-                numbers[file.LARGEST] = priority
-            mass = _mass_of(header, priority)
+            mass, place = _bounded(masses[k]), source & (levels[1] - 1)
+            if priorities[k] > numbers[file.LARGEST]:
+                numbers[file.LARGEST] = priorities[k]
             drawable = mass > file.NO_MASS and (nodes[place] > 0 or passes(table, state, rule, verdicts, row))
-            nodes[place], places[count] = mass if drawable else -mass, place
+            nodes[place], ids[count] = mass if drawable else -mass, place
             count += 1
-    mend_above(nodes, levels, places[:count])
+    mend_above(nodes, levels, ids[:count])

@@ -121,13 +121,13 @@ class Masses:
     def _find(
         self, view: View, rng: Generator, targets: np.ndarray, beta: float, pager: Pager, retry: bool = True
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        rows, weights = np.empty(len(targets), np.int64), np.empty(len(targets), np.float32)
+        rows = np.empty(len(targets), np.int64)
         table, tree = view.chunks.table, self.tree
-        if marking.draw_sources(table, view.words, tree.nodes, tree.levels, rng, beta, targets, rows, weights):
+        if marking.draw_sources(table, view.words, tree.nodes, tree.levels, rng, targets, rows):
             if pager.is_cold:
                 pager.hint(view, at.INDEX, rows)
             if marking.to_anchors(table, view.words, rows):
-                return rows, weights
+                return rows, (targets**beta).astype(np.float32)
         elif tree.total == 0:
             return None
         if not retry or not len(rng):
@@ -136,9 +136,12 @@ class Masses:
         return self._find(view, rng, targets, beta, pager, retry=False)
 
     def update(self, view: View, ids: np.ndarray, errors: np.ndarray, eps: float) -> None:
+        """It overwrites both arrays."""
         tree, self._view = self.tree, None
         marks = (view.chunks.table, view.words, self._rule, self._verdicts)
-        marking.set_priorities(*marks, tree.header, tree.nodes, tree.levels, ids, errors, eps, np.empty_like(ids))
+        marking.to_priorities(errors, eps, file.MOST_MASS ** (1 / max(self._alpha, 1)))
+        # NumPy's power is vectorised, and so several times as fast as a kernel's.
+        marking.set_priorities(*marks, tree.header, tree.nodes, tree.levels, ids, errors, errors**self._alpha)
         self._view = view
 
     def state(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaystore.sampler.batch import as_numpy, find
-from replaystore.sampler.marking import all_finite
+from replaystore.sampler.marking import first_not_finite
 from replaystore.sampler.windows import Shape
 from replaystore.store.errors import InvalidError
 
@@ -14,8 +14,8 @@ MAXIMUM_SHARE = 0.9  # R2D2's eta
 
 
 def ids_and_errors(batch: Any, errors: Any, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """One id and one finite error for each window, or a refusal."""
-    is_batch = isinstance(batch, dict | Mapping)
+    """One id and one finite error for each window, in new arrays; or a refusal."""
+    is_batch = isinstance(batch, (dict, Mapping))
     try:
         ids, errors = as_numpy(find(batch, "id") if is_batch else batch), as_numpy(errors).astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -29,8 +29,7 @@ def ids_and_errors(batch: Any, errors: Any, shape: Shape) -> tuple[np.ndarray, n
             errors = errors[:, 0]
     if errors.shape != ids.shape:
         raise InvalidError(f"errors must have one entry for each of the {len(ids)} windows, not shape {errors.shape}")
-    if not all_finite(errors := np.ascontiguousarray(errors)):
-        place = int(np.isfinite(errors).argmin())
+    if (place := first_not_finite(errors := np.ascontiguousarray(errors))) >= 0:
         raise InvalidError(f"errors[{place}] is {errors[place]}, so no priority was changed; check the loss")
     return ids.astype(np.int64), errors
 

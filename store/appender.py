@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from replaystore.store.view import View
 
 SYNC_SECONDS = 3.0
 _FEW_STEPS = 64  # a larger commit waits its turn, so that it can't starve other writers
+_BRISK_ROWS = 1 << 15  # between two syncs
 _every_appender: "weakref.WeakSet[Appender]" = weakref.WeakSet()
 
 
@@ -55,6 +57,7 @@ class Appender:
         self._context_at = address_of(self._context)
         self._slots: dict[str, int] = {}
         self._unchecked_bytes = 0
+        self._pace: tuple[float, int] | None = None  # when room was last made, and the head then
         self._unmap()
         self._wake, self.stopped, self._joined = threading.Event(), False, False
         self._thread = threading.Thread(target=self._sync_periodically, name="replaystore-sync", daemon=True)
@@ -158,6 +161,17 @@ class Appender:
                 path.unlink()
             raise
         self._use(Chunks(log.root, log.schema.arrays, ranges, Access.WRITE, self._chunks))
+        self._suit_pages_to_pace(state.head, ends.head)
+
+    def _suit_pages_to_pace(self, head: int, new_head: int) -> None:
+        """Large pages for the rows to come, if they come fast enough to fill most pages between two syncs."""
+        (then, old_head), now = self._pace or (time.monotonic(), head), time.monotonic()
+        self._pace = now, head
+        if new_head - old_head > _BRISK_ROWS * max((now - then) / SYNC_SECONDS, 1):
+            for slot, array in enumerate(self._chunks.arrays):
+                if array.codec == "raw" and slot not in (at.EPISODES, at.NOTES):
+                    for chunk in array.chunks(head, new_head):
+                        self._chunks.mapped(slot, chunk)[0].prefer_large_pages()
 
     def _use(self, chunks: Chunks) -> None:
         self._context[commit.TABLE_AT], self._chunks = address_of(chunks.table), chunks

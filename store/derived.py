@@ -105,7 +105,7 @@ class DerivedColumn:
             raise self._log.view().damaged(f"the derived column {self.name!r}")
         if self._is_reward and (values.shape, values.dtype) != ((), np.float32):
             raise InvalidError(
-                f"reward={self.name!r} needs one float a step, but that column has {values.dtype} of shape {values.shape}"
+                f"reward={self.name!r} needs one float a step, but its column is {values.dtype} of shape {values.shape}"
             )
         self._arrays, self._mapped = arrays, None
 

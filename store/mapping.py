@@ -48,6 +48,13 @@ class Mapping:
         if access is Access.WRITE:  # with readahead, one written word dirties a whole large folio
             _libc.madvise(address, size, mmap.MADV_RANDOM)
 
+    def prefer_large_pages(self) -> None:
+        """Pages not yet touched come 2 MB at a time, where the system can. That spares faults and TLB misses, in every
+        process that maps them, but each flush then writes 2 MB for one changed word.
+        """
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            _libc.madvise(self.address, self.size, mmap.MADV_HUGEPAGE)
+
     def array(self, dtype: np.dtype | type, shape: tuple[int, ...] = ()) -> np.ndarray:
         return np.asarray(self).view(dtype).reshape(-1, *shape)
 

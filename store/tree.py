@@ -14,36 +14,19 @@ from replaystore.store.files import disk_errors, flush, replacing, reserve
 from replaystore.store.mapping import Access, Mapping
 from replaystore.store.memory import Words, inner, kernel, prefetch, reals, small, start_of
 from replaystore.store.priorities import FAN_OUT
+from replaystore.store.vectors import child_at, least_of_children, sum_of_children
 
 Reals = np.ndarray
 
 
 @small
-def _mass(value: float) -> float:
-    return value if value > 0 else 0.0
-
-
-@small
-def _lower(least: float, value: float) -> float:
-    candidate = value if value > 0 else np.inf
-    return candidate if candidate < least else least
-
-
-@small
 def _summarise(nodes: Reals, levels: Words, level: int, parent: int) -> tuple[float, float]:
-    """The sum and minimum of one parent's children. Four strands, so that the processor can overlap them."""
-    first = start_of(nodes) + 8 * (levels[level] + parent * FAN_OUT)
-    sums, minimums = reals(first, FAN_OUT), reals(first + (8 * (levels[-1] - levels[1]) if level else 0), FAN_OUT)
-    a = b = c = d = 0.0
-    w = x = y = z = np.inf
-    for k in range(0, FAN_OUT, 4):
-        a, b, c, d = a + _mass(sums[k]), b + _mass(sums[k + 1]), c + _mass(sums[k + 2]), d + _mass(sums[k + 3])
-        w, x = _lower(w, minimums[k]), _lower(x, minimums[k + 1])
-        y, z = _lower(y, minimums[k + 2]), _lower(z, minimums[k + 3])
-    return (a + b) + (c + d), min(min(w, x), min(y, z))
+    """The sum and minimum of one parent's children."""
+    sums = start_of(nodes) + 8 * (levels[level] + parent * FAN_OUT)
+    return sum_of_children(sums), least_of_children(sums + (8 * (levels[-1] - levels[1]) if level else 0))
 
 
-@inner
+@small
 def _recompute(nodes: Reals, levels: Words, level: int, parent: int) -> None:
     place = levels[level + 1] + parent
     nodes[place], nodes[place + levels[-1] - levels[1]] = _summarise(nodes, levels, level, parent)
@@ -59,7 +42,7 @@ def root(nodes: Reals, levels: Words) -> tuple[float, float]:
 def set_leaf(nodes: Reals, levels: Words, row: int, value: float, mend: bool) -> None:
     """Without `mend`, the caller rebuilds the tree afterwards."""
     place = row & (levels[1] - 1)
-    changed = _mass(nodes[place]) != _mass(value)
+    changed = nodes[place] != value and (nodes[place] > 0 or value > 0)
     nodes[place] = value
     if changed and mend:
         for level in range(len(levels) - 2):
@@ -70,6 +53,10 @@ def set_leaf(nodes: Reals, levels: Words, row: int, value: float, mend: bool) ->
 @inner
 def mend_above(nodes: Reals, levels: Words, places: Words) -> None:
     """Recompute what lies above these leaves, a level at a time. It overwrites `places`."""
+    for place in places:  # drawing has read the sums on the way, but not the minimums
+        minimums = start_of(nodes) + 8 * (levels[-1] + (place // FAN_OUT & -FAN_OUT))
+        prefetch(minimums)
+        prefetch(minimums + 64)
     for level in range(len(levels) - 2):
         parents = (levels[level + 1] - levels[level]) // FAN_OUT
         for k in range(min(parents, len(places))):
@@ -98,17 +85,13 @@ def descend(nodes: Reals, levels: Words, targets: Reals, places: Words) -> None:
     for level in range(len(levels) - 2, -1, -1):
         start, below = start_of(nodes) + 8 * levels[level], start_of(nodes) + 8 * levels[max(level - 1, 0)]
         for k in range(len(places)):
-            children, target = reals(start + 8 * FAN_OUT * places[k], FAN_OUT), targets[k]
-            child, passed, running = 0, 0.0, 0.0
-            for j in range(FAN_OUT):
-                running += _mass(children[j])
-                child += running <= target
-                passed = running if running <= target else passed
+            children = start + 8 * FAN_OUT * places[k]
+            child, passed = child_at(children, targets[k])
             if child == FAN_OUT:  # rounding has carried the target past the last child that has any mass
                 child, passed = FAN_OUT - 1, -np.inf
-                while child and not children[child] > 0:
+                while child and not reals(children, FAN_OUT)[child] > 0:
                     child -= 1
-            places[k], targets[k] = places[k] * FAN_OUT + child, target - passed
+            places[k], targets[k] = places[k] * FAN_OUT + child, targets[k] - passed
             if level:
                 prefetch(below + 8 * FAN_OUT * places[k])
                 prefetch(below + 8 * FAN_OUT * places[k] + 64)
@@ -143,6 +126,7 @@ class Tree:
     @classmethod
     def open(cls, path: Path) -> "Tree":
         mapping = file.map_file(path, Access.WRITE)
+        mapping.prefer_large_pages()  # a few hundred updates change every small page too
         return cls(mapping.array(np.int64), mapping)
 
     def rewritten(self, size: int, alpha: float, tail: int, path: Path | None) -> "Tree":
@@ -152,6 +136,7 @@ class Tree:
         with disk_errors(path), replacing(path) as descriptor:
             reserve(descriptor, 8 * file.file_words(size))
             mapping = Mapping(path.with_name(f".{path.name}.new"), 8 * file.file_words(size), Access.WRITE)
+            mapping.prefer_large_pages()
             mapping.array(np.int64)[file.LEAVES] = size
             tree = self._fill(Tree(mapping.array(np.int64), mapping), alpha, tail)
             mapping.flush()

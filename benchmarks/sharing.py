@@ -1,0 +1,91 @@
+"""Two writers and a sampler at once; the memory of eight readers of one store; and start-up. Linux only."""
+
+import argparse
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing.synchronize import Barrier
+from pathlib import Path
+
+from stores import full_store, prioritized, sample_and_update, stepping
+from workload import columns, machine, mean_microseconds, memory_megabytes, milliseconds, print_table
+
+from replaystore.sampler import Sampler
+from replaystore.store import Store
+
+SIZE, RUNS = 1_000_000, 8
+FIRST_BATCH = """
+import sys
+from replaystore.sampler import Sampler
+from replaystore.store import Store
+Sampler(Store(sys.argv[1])).sample(256)
+"""
+
+barrier: Barrier
+
+
+def keep(shared: Barrier) -> None:
+    global barrier
+    barrier = shared
+
+
+def together(function: object, arguments: list[tuple]) -> list[float]:
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(len(arguments), keep, (context.Barrier(len(arguments)),)) as pool:
+        return pool.starmap(function, arguments, chunksize=1)
+
+
+def rate(path: Path, role: str) -> float:
+    store = Store(path)
+    work = stepping(store) if role == "writer" else sample_and_update(prioritized(store))
+    work()
+    barrier.wait()
+    return 1e6 / mean_microseconds(work, 5)
+
+
+def share_of_memory(path: Path, small: Path) -> float:
+    """The proportional set size, which counts a page that n processes map as 1/n in each."""
+    Sampler(Store(small)).all()
+    barrier.wait()
+    before, sampler = memory_megabytes("Pss", "smaps_rollup"), Sampler(Store(path))
+    for _ in sampler.sweep(4096):
+        pass
+    barrier.wait()
+    after = memory_megabytes("Pss", "smaps_rollup")
+    barrier.wait()
+    return after - before
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", default=".")
+    print(machine())
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
+        path, small, rows = Path(folder, "large"), Path(folder, "small"), []
+        full_store(path, SIZE).close(), full_store(small, 1000).close()
+        for roles in (["writer"], ["sampler"], ["writer", "writer"], ["writer", "writer", "sampler"]):
+            rates = list(zip(roles, together(rate, [(path, role) for role in roles]), strict=True))
+            rows.append(
+                [
+                    " + ".join(roles),
+                    *(sum(r for role, r in rates if role == kind) or "" for kind in ("writer", "sampler")),
+                ]
+            )
+        print_table(["processes", "steps a second", "prioritized batches a second"], rows)
+
+        shared = sum(together(share_of_memory, [(path, small)] * RUNS))
+        copied = RUNS * sum(array.nbytes for array in columns(SIZE).values()) / 2**20
+        print_table([f"{RUNS} runs, one store, MB", "a copy each, MB", "ratio"], [[shared, copied, copied / shared]])
+
+        command, environment = (
+            [sys.executable, "-c", FIRST_BATCH, path],
+            os.environ | {"NUMBA_CACHE_DIR": f"{folder}/cache"},
+        )
+        seconds = [milliseconds(lambda: subprocess.run(command, env=environment, check=True)) / 1e3 for _ in range(4)]
+        print_table(["start to first batch, compiling, s", "with Numba's cache, s"], [[seconds[0], min(seconds[1:])]])
+
+
+if __name__ == "__main__":
+    main()
