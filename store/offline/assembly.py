@@ -1,6 +1,6 @@
 """From a joined episode's pieces to the arrays that a store takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from replaystore.store.errors import InvalidError
 from replaystore.store.offline.appending import Arrays
 from replaystore.store.offline.casting import Cast, casts_for, casts_for_extras, has_bounds, rescaled
 from replaystore.store.offline.joining import Joined
-from replaystore.store.offline.protocol import REWARD, Columns
+from replaystore.store.offline.protocol import REWARD, Columns, Steps
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.offline.survey import Survey
 
@@ -35,9 +35,13 @@ class Assembler:
         self._scratch = scratch
         if action_bounds is not None:
             self._scale_actions(action_bounds, survey)
-        assert survey.sample is not None
-        for cast in (*self.observations, *self.actions):
-            cast(survey.sample.columns[cast.source])
+
+    def check(self, blocks: Iterable[Steps]) -> None:
+        """Try the casts that a survey cannot vouch for. Without any, the blocks are not read."""
+        doubtful = [cast for cast in (*self.observations, *self.actions) if cast.may_refuse]
+        for steps in blocks if doubtful else ():
+            for cast in doubtful:
+                cast(steps.columns[cast.source])
 
     def _scale_actions(self, bounds: Space, survey: Survey) -> None:
         boxes = {

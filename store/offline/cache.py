@@ -168,5 +168,5 @@ def _leaf_fits(have: Space, want: Space) -> bool:
     if have.shape != want.shape or np.dtype(have.dtype) != np.dtype(want.dtype):
         return False
     if isinstance(want, spaces.Discrete):
-        return isinstance(have, spaces.Discrete) and have.start in want and have.start + have.n - 1 in want
+        return isinstance(have, spaces.Discrete) and have.start in want and int(have.start) + int(have.n) - 1 in want
     return True

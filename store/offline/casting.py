@@ -15,6 +15,7 @@ from replaystore.store.offline.naming import text_of
 from replaystore.store.offline.protocol import Key, name_of
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.offline.survey import Profile, Survey
+from replaystore.store.values import cast as exactly
 
 _Change = Callable[[np.ndarray], np.ndarray]
 
@@ -27,6 +28,8 @@ class Cast:
     shape: tuple[int, ...]
     dtype: np.dtype
     change: _Change | None = None
+    may_refuse: bool = False
+    """Whether only the values themselves show that the column fits."""
 
     def __call__(self, column: np.ndarray) -> np.ndarray:
         return column if self.change is None else self.change(column)
@@ -81,7 +84,7 @@ def rescaled(cast: Cast, bounds: Space) -> Cast:
         actions = cast(column).astype(np.float64)
         return np.where(finite.reshape(cast.shape), (low + high + np.clip(actions, -1, 1) * (high - low)) / 2, actions)
 
-    return Cast(cast.source, cast.shape, cast.dtype, change)
+    return Cast(cast.source, cast.shape, cast.dtype, change, cast.may_refuse)
 
 
 def has_bounds(space: Space) -> bool:
@@ -91,13 +94,13 @@ def has_bounds(space: Space) -> bool:
 
 
 def is_continuous(space: Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
+    return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
 
 
 def _cast(key: Key, profile: Profile, leaf: Space) -> Cast:
     shape, dtype = leaf.shape or (), np.dtype(leaf.dtype)
     if _is_one_hot(profile, leaf):
-        return Cast(key, shape, dtype, _from_one_hot(key, profile, leaf, 0))
+        return Cast(key, shape, dtype, _from_one_hot(key, profile, leaf, 0), may_refuse=True)
     change = _reshaping(profile.shape, shape)
     if change is None and profile.shape != shape:
         raise InvalidError(
@@ -126,7 +129,7 @@ def _reshaping(found: tuple[int, ...], wanted: tuple[int, ...]) -> _Change | Non
 
 
 def _value_problem(profile: Profile, leaf: Space) -> str | None:
-    dtype = np.dtype(leaf.dtype)
+    dtype: Any = np.dtype(leaf.dtype)
     low: float
     high: float
     if dtype.kind == "f":
@@ -149,7 +152,7 @@ def _value_problem(profile: Profile, leaf: Space) -> str | None:
 def _is_one_hot(profile: Profile, leaf: Space) -> bool:
     if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) or not profile.whole:
         return False
-    return profile.shape == (spaces.flatdim(leaf),) and math.prod(profile.shape) > math.prod(leaf.shape)
+    return profile.shape == (spaces.flatdim(leaf),) and math.prod(profile.shape) > math.prod(leaf.shape or ())
 
 
 def _from_one_hot(key: Key, profile: Profile, leaf: Space, offset: int) -> _Change:
@@ -164,7 +167,7 @@ def _from_one_hot(key: Key, profile: Profile, leaf: Space, offset: int) -> _Chan
                 f"{profile.place}, or after it: {name_of(key)} is not one-hot where the space has {leaf}. "
                 "Check the environment."
             )
-        return np.column_stack([group.argmax(1) for group in groups]).reshape(-1, *leaf.shape) + leaf.start
+        return np.column_stack([group.argmax(1) for group in groups]).reshape(-1, *(leaf.shape or ())) + leaf.start
 
     return change
 
@@ -176,11 +179,17 @@ def _unflattened(key: Key, profile: Profile, leaves: list[tuple[Key, Space]]) ->
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
             change = _from_one_hot(key, profile, leaf, offset)
         else:
-            change = _slicing(offset, leaf.shape or ())
-        casts[path] = Cast(key, leaf.shape or (), np.dtype(leaf.dtype), change)
+            change = _slicing(key, profile, leaf, offset)
+        casts[path] = Cast(key, leaf.shape or (), np.dtype(leaf.dtype), change, may_refuse=True)
         offset += spaces.flatdim(leaf)
     return [casts[path] for path, _ in leaves]
 
 
-def _slicing(offset: int, shape: tuple[int, ...]) -> _Change:
-    return lambda column: column[:, offset : offset + math.prod(shape)].reshape(-1, *shape)
+def _slicing(key: Key, profile: Profile, leaf: Space, offset: int) -> _Change:
+    shape, label = leaf.shape or (), f"{profile.place}, or after it: {name_of(key)}"
+
+    def change(column: np.ndarray) -> np.ndarray:
+        part = column[:, offset : offset + math.prod(shape)].reshape(-1, *shape)
+        return exactly(part, part.shape, np.dtype(leaf.dtype), label)
+
+    return change

@@ -28,4 +28,5 @@ def environment_of(options: ImportOptions, observation_space: Space | None, acti
         action_space = env.action_space if action_space is None else action_space
         spec = env.spec
         env.close()
-    return Environment(observation_space, action_space, options.max_episode_steps or (spec and spec.max_episode_steps))
+    limit = options.max_episode_steps or (spec.max_episode_steps if spec else None)
+    return Environment(observation_space, action_space, limit)

@@ -24,14 +24,14 @@ from replaystore.store.offline.joining import Joined, Joiner
 from replaystore.store.offline.limits import MiB
 from replaystore.store.offline.options import ImportOptions, parse_options
 from replaystore.store.offline.overlap import Overlap
-from replaystore.store.offline.protocol import DONE, GOES_ON, TERMINATED, TRUNCATED, Damage, name_of
+from replaystore.store.offline.protocol import DONE, GOES_ON, TERMINATED, TRUNCATED, Damage, Steps, name_of
 from replaystore.store.offline.readers.store import state_of, step_bytes
 from replaystore.store.offline.scratch import clear, scratch_folder
 from replaystore.store.offline.sources import Source, store_of
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.offline.staging import Stage
 from replaystore.store.offline.summary import Findings, ImportSummary, listed
-from replaystore.store.offline.survey import Survey, survey_stream
+from replaystore.store.offline.survey import Survey, of_policy, survey_stream
 from replaystore.store.store import Store
 from replaystore.store.values import encode_labels, plain_tags
 
@@ -118,6 +118,10 @@ class _Import:
             spaces = self._spaces(store, list(surveys.values()))
             findings = Findings(self._warnings())
             assemblers = {number: self._plan(survey, spaces, findings) for number, survey in surveys.items()}
+            for number, assembler in assemblers.items():
+                records = stage.second_pass(number, surveys[number].stream)
+                blocks = (of_policy(record, self._options.policy) for record in records if isinstance(record, Steps))
+                assembler.check(filter(len, blocks))
             if store is None:
                 assert isinstance(target, Path)
                 store = stack.enter_context(Store(target, spaces.observation, spaces.action, extras=spaces.extras))

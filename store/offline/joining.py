@@ -253,7 +253,7 @@ def _knows_next(steps: Steps) -> bool:
 def _breaks(before: Columns, these: slice, after: Columns, those: slice) -> np.ndarray:
     """For pairs of rows, whether the second cannot be the step that follows the first."""
     differs = np.zeros(len(before[END][these]), bool)
-    compared = np.False_
+    compared: np.ndarray | np.bool = np.False_
     for key, column in before.items():
         if key[0] == "next_obs":
             differs |= _rows_differ(column[these], after["obs", *key[1:]][those])

@@ -83,9 +83,8 @@ class Source:
         members = _children(folder)
         is_one_file = len(members) == 1 and members[0].is_file() and members[0].suffix != ".npy"
         for inner in self._find(members if is_one_file and len(self.inputs) == 1 else [folder]):
-            yield from self._opened(
-                replace(inner, archive=found if is_one_file else None), scratch, unpacker, depth + 1
-            )
+            member = replace(inner, archive=found) if is_one_file else inner
+            yield from self._opened(member, scratch, unpacker, depth + 1)
 
     def _find(self, paths: list[Path]) -> list[Input]:
         if len(paths) == 1 and paths[0].is_file() and not _dataset_of(paths[0]):

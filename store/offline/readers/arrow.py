@@ -73,7 +73,7 @@ def parquet_parts(
 def columns_of(batch: Any) -> tuple[Columns, dict[Key, np.ndarray]]:
     """The leaves of a record batch, and for each column that has nulls, where. A column of nulls alone is absent."""
     columns: Columns = {}
-    nulls = {}
+    nulls: dict[Key, np.ndarray] = {}
     for field, array in zip(batch.schema, batch.columns, strict=True):
         if array.null_count:
             nulls[(field.name,)] = missing = array.is_null().to_numpy(zero_copy_only=False)

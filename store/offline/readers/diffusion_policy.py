@@ -26,9 +26,10 @@ def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]
     folders = sorted(path.parent for path in (root / "data").rglob(".zarray"))
     arrays: dict[Key, Any] = {path.relative_to(root / "data").parts: _Array(path, size) for path in folders}
     check_depth(max(map(len, arrays), default=0))
-    ends = _Array(root / "meta" / "episode_ends", size)
-    check_value_size(8 * math.prod(ends.shape), "episode_ends")
-    ends = ends[0 : ends.shape[0]].astype(np.int64).reshape(-1)
+    stored_ends = _Array(root / "meta" / "episode_ends", size)
+    stored_ends.is_dense = True
+    check_value_size(8 * math.prod(stored_ends.shape), "episode_ends")
+    ends = stored_ends[0 : stored_ends.shape[0]].astype(np.int64).reshape(-1)
     mapping = {"episode": (), "t": ()} | options.mapping
     if "obs" not in mapping and not any(name[0] in ("obs", "state", "observation", "observations") for name in arrays):
         taken = find_naming([*arrays, ("obs",)], mapping)

@@ -43,10 +43,10 @@ class _Bands:
         tops = range(rows.start - rows.start % height, stop, height)
         new = {top: np.empty((height, *self.shape[1:]), self.dtype) for top in tops if top not in self._kept}
         across = [range(0, size, chunk) for size, chunk in zip(self.shape[1:], self._chunks[1:], strict=True)]
-        chunks = [(corner, *self._dataset.id.read_direct_chunk(corner)) for corner in product(new, *across)]
+        chunks = [(corner, self._dataset.id.read_direct_chunk(corner)) for corner in product(new, *across)]
 
         def work(first: int) -> None:
-            for corner, unfiltered, data in chunks[first::_THREADS]:
+            for corner, (unfiltered, data) in chunks[first::_THREADS]:
                 self._place(corner, data if unfiltered else self._inflate(data), new[corner[0]])
 
         with ThreadPoolExecutor(_THREADS) as pool:

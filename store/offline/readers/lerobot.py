@@ -48,7 +48,7 @@ def _episodes(root: Path) -> dict[int, dict[str, Any]]:
         with open_text(root / "meta" / "episodes.jsonl") as lines:
             rows = [json.loads(line) for line in lines if line.strip()]
         return {row["episode_index"]: row for row in rows}
-    episodes = {}
+    episodes: dict[int, dict[str, Any]] = {}
     for path in (root / "meta" / "episodes").rglob("*.parquet"):
         with arrow.open_parquet(path) as file:
             wanted = [

@@ -41,7 +41,7 @@ def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]
     else:  # before Minari 0.5
         with hdf5.open_file(file) as opened:
             metadata = dict(opened.attrs)
-    stated = {
+    stated: dict[str, Any] = {
         name: space_json.from_json(json.loads(metadata[name])) if name in metadata else None
         for name in ("observation_space", "action_space")
     }

@@ -50,7 +50,7 @@ def _stream(folders: list[list[Path]], options: ImportOptions) -> Stream:
             with open_parquet(path) as file:
                 schema = file.schema_arrow
                 if schema.names == ["item"]:
-                    details = rllib_episodes.spaces_of(_row(path, 0)["item"])
+                    details = {**rllib_episodes.spaces_of(_row(path, 0)["item"])}
                     details["actions_normalized"] = "action_space" in details
                     name, convert = "rllib-parquet-episodes", rllib_episodes.chunks
                 elif spaces := read_spaces((schema.metadata or {}).get(OURS.encode())):

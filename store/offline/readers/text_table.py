@@ -211,7 +211,7 @@ def _numbers(cells: Sequence[str], separator: str) -> tuple[np.ndarray, np.ndarr
         return np.array(cells, np.float64), np.zeros(len(cells), bool)
     except ValueError:
         values = {cell: _value(cell, separator) for cell in set(cells)}
-    commas = [cell for cell, value in values.items() if "," in cell and np.ndim(value) == 0 and value is not None]
+    commas = [cell for cell, value in values.items() if "," in cell and isinstance(value, float)]
     if commas and any("." in cell for cell in values) and len(cells) > 1:
         raise InvalidError(f"has both decimal points and commas, as in {commas[0]!r}")
     shapes = {np.shape(value) for value in values.values() if value is not None} or {()}

@@ -75,7 +75,8 @@ def _batch(episodes: Episodes, columns: Columns, with_next: bool, extras: dict[s
 
 def _fits_json(value: Any) -> bool:
     """A list has no dtype, and JSON has no NaN."""
-    return isinstance(value, np.ndarray) and value.dtype in (bool, np.int64, np.float64) and np.isfinite(value).all()
+    has_json_type = isinstance(value, np.ndarray) and value.dtype in (bool, np.int64, np.float64)
+    return has_json_type and bool(np.isfinite(value).all())
 
 
 def _packed(value: Any) -> str:

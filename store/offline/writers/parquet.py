@@ -62,7 +62,7 @@ def _table(episodes: Episodes, block: Columns, extras: dict[str, str]) -> Any:
 def _nested(block: Columns, key: Key, space: Space, null: np.ndarray | None = None) -> Any:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return _lists(block[key], null)
-    children = list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+    children: list[Any] = list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
     arrow, arrays = pyarrow(), [_nested(block, (*key, name), child) for name, child in children]
     mask = None if null is None else arrow.array(null)
     return arrow.StructArray.from_arrays(arrays, [str(name) for name, _ in children], mask=mask)

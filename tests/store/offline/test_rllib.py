@@ -11,6 +11,7 @@ import pytest
 from gymnasium import spaces
 
 from replaystore.store import DamagedError, InvalidError
+from replaystore.store.offline import import_source
 from tests.store.offline import files
 from tests.store.offline.files import assert_same, batch, chunk, json_lines, known, packed, rows, take, without
 
@@ -168,6 +169,11 @@ def test_a_preprocessed_dict_is_unflattened_into_the_environments_space(tmp_path
     first = imported(source, observation_space=space)[0][0].observations
     np.testing.assert_array_equal(first["goal"][:-1], EPISODES[0].observations[:-1])
     assert first["side"][:-1].tolist() == [0, 1] * 3
+    flat[-1, -1] = 0.5
+    json_lines(source, [batch(without(ROWS, "new_obs") | {"obs": flat})])
+    with pytest.raises(InvalidError, match="not one-hot"):
+        import_source(source, tmp_path / "store", observation_space=space)
+    assert not (tmp_path / "store").exists()
 
 
 def test_normalised_actions_are_clipped_and_scaled_only_on_request(tmp_path, imported):
