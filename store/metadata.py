@@ -13,7 +13,7 @@ import numpy as np
 
 from replaystore.store.control import SALVAGE
 from replaystore.store.errors import DamagedError, InvalidError, NotFoundError
-from replaystore.store.files import write_atomically
+from replaystore.store.files import flush, replacing, sync_folder, write_at, write_atomically
 from replaystore.store.layout import FORMAT_VERSION, State
 from replaystore.store.schema import Array, Schema
 
@@ -59,8 +59,11 @@ def _fingerprint(content: Mapping[str, Any], *, without: str = "") -> int:
 
 
 def _write_array(folder: Path, entry: Mapping[str, Any]) -> None:
+    """The folder isn't flushed: after a power cut the old shape is harmless, and the next sync mends it."""
     attributes = {**entry.get("attributes", {}), "crc32": _fingerprint(entry, without="attributes")}
-    write_atomically(folder / METADATA, json.dumps({**entry, "attributes": attributes}, indent=1).encode())
+    with replacing(folder / METADATA) as descriptor:
+        write_at(descriptor, json.dumps({**entry, "attributes": attributes}, indent=1).encode(), 0)
+        flush(descriptor)
 
 
 def read_sound_array(folder: Path) -> dict[str, Any]:
@@ -75,6 +78,7 @@ def read_sound_array(folder: Path) -> dict[str, Any]:
 def create_array(folder: Path, array: Array) -> None:
     folder.mkdir(exist_ok=True)
     _write_array(folder, _zarr_metadata(array))
+    sync_folder(folder)
 
 
 def create_group(root: Path, schema: Schema, state: State) -> None:
@@ -130,7 +134,7 @@ def _schema_in(path: Path, ours: Mapping[str, Any]) -> Schema:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (ValueError, RecursionError, FileNotFoundError) as error:
+    except (ValueError, RecursionError, FileNotFoundError, NotADirectoryError) as error:
         raise DamagedError(f"{path} is damaged ({error}); {SALVAGE}") from None
 
 

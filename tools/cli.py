@@ -8,11 +8,21 @@ from typing import Annotated
 import typer
 
 from replaystore.store.errors import ReplayStoreError
-from replaystore.tools.commands import editing, inspection, offline, pictures, plotting, priorities, steps, training
+from replaystore.tools.commands import (
+    editing,
+    inspection,
+    integrity,
+    offline,
+    pictures,
+    plotting,
+    priorities,
+    steps,
+    training,
+)
 from replaystore.tools.terminal import console, error_console, text
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (training, offline, inspection, steps, priorities, plotting, pictures, editing):
+for commands in (training, offline, inspection, steps, priorities, plotting, pictures, editing, integrity):
     commands.register(app)
 
 

@@ -25,7 +25,7 @@ def _is_store(folder: Path) -> bool:
 
 def open_for_reading(source: str, snapshot: str | None = None) -> Store:
     """Never writes to `source`. An offline file is converted into the cache, once."""
-    if path := _store_path(source):
+    if path := store_path(source):
         store = Store(path, readonly=True)
     elif is_run(Path(source).expanduser()):
         store = _first_input(Path(source).expanduser())
@@ -41,7 +41,7 @@ def open_for_reading(source: str, snapshot: str | None = None) -> Store:
 
 
 def open_for_editing(source: str) -> Store:
-    if path := _store_path(source):
+    if path := store_path(source):
         return Store(path)
     if is_run(Path(source).expanduser()):
         raise NotFoundError(f"The run in {source} learns from its input alone, and has no store of its own to change.")
@@ -50,7 +50,7 @@ def open_for_editing(source: str) -> Store:
     raise NotFoundError(f"{source} is not a store or a run folder. To change an offline file's data, import it first.")
 
 
-def _store_path(source: str) -> Path | None:
+def store_path(source: str) -> Path | None:
     if not source.strip():  # as an unset shell variable gives; it would mean the working folder
         raise InvalidError("The path is empty. Give a store, a run folder or an offline file.")
     path = Path(source).expanduser()

@@ -1,0 +1,145 @@
+"""Checking a whole store: its metadata, its commit records, and every row and note that it or a snapshot holds."""
+
+import contextlib
+import logging
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from replaystore.store import counters, metadata, priorities, snapshots
+from replaystore.store import layout as at
+from replaystore.store.control import durable_slots, read_durable
+from replaystore.store.errors import DamagedError
+from replaystore.store.files import disk_errors
+from replaystore.store.layout import State
+from replaystore.store.log import Log
+from replaystore.store.mapping import Access
+from replaystore.store.metadata import CONTROL, METADATA, SPARE
+from replaystore.store.scanning import read_rows
+from replaystore.store.schema import Schema
+from replaystore.store.verify_log import LogCheck, Report
+
+Progress = Callable[[int, int], None]
+
+
+@contextlib.contextmanager
+def _noting(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        report.add(str(error))
+
+
+def sound_schema(root: Path) -> tuple[Schema, State]:
+    """The schema and the ranges that the root's metadata shows; or, if that is damaged, those of a new store."""
+    with contextlib.suppress(DamagedError):
+        return metadata.read_sound_root(root / METADATA)
+    if not (root / CONTROL / SPARE).exists():
+        with contextlib.suppress(DamagedError):
+            metadata.read_schema(root)  # refuses what is no store at all
+    try:
+        return metadata.read_sound_root(root / CONTROL / SPARE)
+    except DamagedError:
+        raise DamagedError(
+            f"{root / METADATA} and its spare, {CONTROL}/{SPARE}, are both damaged, so nothing says what the arrays "
+            "hold; restore either from a copy"
+        ) from None
+
+
+def verify(root: Path, progress: Progress = lambda done, total: None) -> Report:
+    """Writes nothing, and may run beside writers. `progress` is told of rows."""
+    report = Report()
+    with disk_errors(root), _noting(report):
+        schema, shown = sound_schema(root)
+        _check_files(root, schema, report)
+        log = None
+        with _noting(report):
+            log = Log(root, schema, readonly=True)
+        if log is None:
+            with contextlib.suppress(DamagedError):
+                shown = read_durable(root / CONTROL / "durable").state
+            LogCheck(root, schema, report, shown).run(progress)
+            return report
+        with contextlib.closing(log):
+            _check_latest(log, report, progress)
+            for name in snapshots.names(log.control):
+                with _noting(report), contextlib.suppress(KeyError):  # dropped meanwhile
+                    _check_snapshot(log, name, report, progress)
+    return report
+
+
+def _check_files(root: Path, schema: Schema, report: Report) -> None:
+    control = root / CONTROL
+    for path in (root / METADATA, control / SPARE):
+        with _noting(report):
+            metadata.read_sound_root(path)
+    for folder in [root / array.name for array in schema.arrays] + [control, *metadata.derived_folders(root)]:
+        with _noting(report):
+            metadata.read_sound_array(folder)
+    with _noting(report):
+        counters.names(control)
+    # While a store is in use, a kill may have cut short the write of one copy. The next sync mends that.
+    if all([slot.in_use for slot in durable_slots(control / "durable") if slot] == [False] for _ in range(2)):
+        report.add(f"one of the two copies in {control / 'durable'} fails its checksum")
+    for name in priorities.names(control):
+        with _noting(report):
+            _check_priorities(priorities.path_of(control, name))
+
+
+def _check_priorities(path: Path) -> None:
+    mapping = priorities.map_file(path, Access.READ)
+    leaves = mapping.array(np.float64)[priorities.HEADER_WORDS :][: mapping.array(np.int64)[priorities.LEAVES]]
+    if not -priorities.MOST_MASS <= leaves.min() <= leaves.max() <= priorities.MOST_MASS:
+        raise DamagedError(f"{path} has impossible priorities; delete that set, and a sampler will start it afresh")
+
+
+def _check_latest(log: Log, report: Report, progress: Progress) -> None:
+    while True:
+        with contextlib.suppress(DamagedError):  # the check names each chunk that is missing
+            log.mapped_view()
+        view = log.view()
+        check = LogCheck(log.root, log.schema, report, view.state, view, log)
+        if check.run(progress):
+            break
+    report.transitions = view.state.held
+    for folder in metadata.derived_folders(log.root):
+        if folder.name.startswith(metadata.DERIVED_PREFIXES[0]):
+            with _noting(report):
+                _check_derived(log, view.state, folder, report)
+
+
+def _check_snapshot(log: Log, name: str, report: Report, progress: Progress) -> None:
+    log.freeze(name)
+    found = Report()
+    LogCheck(log.root, log.schema, found, log.state(), log.view()).run(progress)
+    if name in snapshots.names(log.control):
+        for problem in found.problems:
+            report.add(problem if problem in report.problems else f"in the snapshot {name!r}, {problem}")
+        report.damaged_episodes |= found.damaged_episodes
+
+
+def _check_derived(log: Log, state: State, folder: Path, report: Report) -> None:
+    name = folder.name.removeprefix(metadata.DERIVED_PREFIXES[0])
+    values, marks = (metadata.read_array(log.root / (prefix + name)) for prefix in metadata.DERIVED_PREFIXES)
+    wrong = 0
+    for chunk in values.chunks(state.tail, state.head):
+        start, stop = max(chunk << values.shift, state.tail), min(chunk + 1 << values.shift, state.head)
+        found = read_rows(log.root, marks, start, stop)  # before the values, as a mark is written after its value
+        covered = (
+            read_rows(log.root, log.schema.fixed[at.INDEX], start, stop)[:, at.CHECK],
+            read_rows(log.root, values, start, stop),
+        )
+        content = np.hstack([np.ascontiguousarray(part).reshape(stop - start, -1).view(np.uint8) for part in covered])
+        places = np.flatnonzero(found)
+        expected = np.fromiter((max(zlib.crc32(content[place]), 1) for place in places), np.uint32, len(places))
+        wrong += np.count_nonzero((expected != found[places]) & (start + places >= log.state().tail))
+    if wrong:
+        finding = (
+            f"{wrong:,} values of {folder} fail their checksums; none of them is used, and a sampler that has the "
+            "column's function computes them again"
+        )
+        # Derived columns aren't synced, so after a power cut that is to be expected.
+        unclean = state.epoch or (log.live is not log.shared and read_durable(log.control / "durable").in_use)
+        (logging.getLogger("replaystore").warning if unclean else report.add)(finding)
