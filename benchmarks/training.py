@@ -29,7 +29,7 @@ SMOOTHING = 20
 
 TO_THE_END = ["stop=null", "evaluation_interval=null", f"metrics_num_episodes_for_smoothing={SMOOTHING}"]
 PLAIN_DQN = ["double_q=false", "dueling=false", "n_step=1", "replay_buffer_config.prioritized_replay=false"]
-EARLY_SAC = ["steps=6000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1", "evaluation_duration=20"]
+EARLY_SAC = ["steps=5000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
 NORMALIZED = "actions_in_input_normalized=true"
 
 

@@ -12,6 +12,8 @@ train_batch_size: 256
 initial_alpha: 0.2
 target_entropy: auto
 twin_q: true
+n_step: 3
+model: {fcnet_hiddens: [128, 128]}
 
 replay_buffer_config:
   type: MultiAgentReplayBuffer
