@@ -44,7 +44,7 @@ def table_rows(store: Store, report: dict[str, Any]) -> Iterator[dict[str, Any]]
             continue
         for dimension in range(column.dimensions):
             each = {key: figures["dimensions"][key][dimension] for key in FIGURES}
-            yield {"name": column.name + column.index(dimension), **each}
+            yield {"name": column.name + column.subscript(dimension), **each}
 
 
 def _warning(kind: str, column: str | None, message: str, place: tuple[int, int] | None = None) -> dict[str, Any]:
@@ -69,8 +69,9 @@ def _bounds(column: Column) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, Box):
         return space.low.ravel(), space.high.ravel()
     if isinstance(space, Discrete | MultiDiscrete):
-        sizes = space.n if isinstance(space, Discrete) else space.nvec
-        return np.ravel(space.start), np.ravel(space.start + (sizes - 1))
+        start = np.ravel(space.start)
+        sizes: Any = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
+        return start, start + (sizes - 1)
     return np.zeros(1), np.ones(1)
 
 
@@ -151,7 +152,7 @@ class _Tally:
             return None
         if column.is_picture:  # most pictures have pixels that never change
             return f"{column.name} never changes." if len(fixed) == column.dimensions else None
-        listed = [f"{column.name}{column.index(each)} = {number(self._min[each])}" for each in fixed[:8]]
+        listed = [f"{column.name}{column.subscript(each)} = {number(self._min[each])}" for each in fixed[:8]]
         more = f" and {len(fixed) - 8:,} more" if len(fixed) > 8 else ""
         return f"Constant at every step: {', '.join(listed)}{more}." if listed else None
 

@@ -1,6 +1,7 @@
 """What a store holds, from its episode list alone. No step is read."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from replaystore.store import EpisodeInfo, Store
+from replaystore.store.schema import Array
+from replaystore.store.view import View
 from replaystore.tools.columns import Column, columns_of
 from replaystore.tools.episode_filter import ENDINGS
 
 COMMONEST_TAG_VALUES = 10
+SHARDS_MEASURED = 8
 _ATTRIBUTES = ("id", "length", "total_reward", "ending", "tags", "seed", "first_step", "group", "has_final_observation")
 
 
@@ -41,7 +45,7 @@ def describe_store(store: Store, episodes: Sequence[EpisodeInfo]) -> dict[str, A
         },
         "bytes_on_disk": sum(on_disk for on_disk, _ in usage.values()),
         "raw_bytes": sum(raw for _, raw in usage.values()),
-        "compression": _compression(columns, usage),
+        "compression": store._log.read(lambda view: _compression(view, columns)),
         "priority_sets": list(store.priority_sets()),
         "derived_columns": list(store.derived_columns()),
         "snapshots": list(store.snapshots()),
@@ -49,9 +53,22 @@ def describe_store(store: Store, episodes: Sequence[EpisodeInfo]) -> dict[str, A
     }
 
 
-def _compression(columns: list[Column], usage: dict[str, tuple[int, int]]) -> dict[str, float]:
-    sizes = {each.name: usage[each.stored.values.name] for each in columns if each.stored and each.stored.compressed}
-    return {name: raw / on_disk for name, (on_disk, raw) in sizes.items() if raw and on_disk}
+def _compression(view: View, columns: list[Column]) -> dict[str, float]:
+    """From the sizes of held frames. A folder's size would count its shards' indexes and evicted frames too."""
+    ratios = {}
+    for column in columns:
+        if column.stored and column.stored.compressed and view.state.head > view.state.tail:
+            array = column.stored.values
+            chunks = array.chunks(view.state.tail, view.state.head)
+            sizes = [_frame_sizes(view, array, chunk) for chunk in chunks[:: math.ceil(len(chunks) / SHARDS_MEASURED)]]
+            ratios[column.name] = array.width / max(float(np.concatenate(sizes).mean()), 1)
+    return ratios
+
+
+def _frame_sizes(view: View, array: Array, chunk: int) -> np.ndarray:
+    _, shard = view.chunks.mapped(view.chunks.arrays.index(array), chunk)
+    first, entries = chunk * array.chunk_rows, shard[: array.chunk_bytes].view(np.uint64).reshape(-1, 2)
+    return entries[max(view.state.tail - first, 0) : view.state.head - first, 1]
 
 
 def _space_label(space: object) -> str:
@@ -65,7 +82,7 @@ def finished(episodes: Sequence[EpisodeInfo]) -> Sequence[EpisodeInfo]:
 
 
 def describe_episodes(episodes: Sequence[EpisodeInfo]) -> dict[str, Any]:
-    endings = Counter(episode.ending for episode in episodes)
+    endings: Counter[str] = Counter(episode.ending for episode in episodes)
     compared = finished(episodes)
     return {
         "episodes": len(episodes),

@@ -67,8 +67,7 @@ def plain(value: Any) -> Any:
 
 def print_json(value: Any) -> None:
     """Print one JSON document: indented for a reader, on one line for a pipe."""
-    sys.stdout.write(json.dumps(plain(value), indent=2 if console.is_terminal else None) + "\n")
-    sys.stdout.flush()
+    print(json.dumps(plain(value), indent=2 if console.is_terminal else None), flush=True)
 
 
 def print_outcome(sentence: str, value: Any, as_json: bool) -> None:
@@ -83,8 +82,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     columns = list(zip(*rows, strict=True)) or [() for _ in header]
     lines = zip(*(_aligned(name, cells) for name, cells in zip(header, columns, strict=True)), strict=True)
     console.print("  ".join(next(lines)).rstrip(), style="bold")
-    sys.stdout.writelines("  ".join(line).rstrip() + "\n" for line in lines)
-    sys.stdout.flush()
+    print("".join("  ".join(line).rstrip() + "\n" for line in lines), end="", flush=True)
 
 
 def _aligned(name: str, values: Sequence[object]) -> list[str]:

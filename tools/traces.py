@@ -54,7 +54,7 @@ def _column_trace(store: Store, episode: EpisodeInfo, column: Column, steps: ran
         times.append(start + np.arange(len(values)))
         pieces.append(values.reshape(-1, column.dimensions)[:, shown.start : shown.stop].astype(np.float64))
     t, values = np.concatenate(times), np.concatenate(pieces)
-    lines = [_line(column.index(dimension), t, each) for dimension, each in zip(shown, values.T, strict=True)]
+    lines = [_line(column.subscript(dimension), t, each) for dimension, each in zip(shown, values.T, strict=True)]
     return Trace(column.name, lines, column.dtype.kind != "f", column.dimensions, shown.start)
 
 

@@ -66,7 +66,7 @@ def test_a_live_store_then_a_crashed_one_is_read_and_left_alone(cli, vectors):
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
-    [(["epsiodes"], "episodes"), (["episodes", "x", "--wher", "id > 1"], "--where"), (["show", "x", "one"], "ID")],
+    [(["epsiodes"], "episodes"), (["episodes", "x", "--wher", "id > 1"], "where"), (["show", "x", "one"], "ID")],
 )
 def test_a_mistyped_word_is_refused_with_the_right_one(cli, arguments, advice):
     outcome = cli(*arguments)

@@ -4,6 +4,7 @@ import statistics
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 from replaystore.sampler import Prioritized, Sampler
 from replaystore.store import Store
@@ -34,8 +35,14 @@ def test_info(cli, tmp_path):
     assert "6 (3 terminated, 3 truncated)" in cli("info", path).out
 
 
-def test_info_tells_which_columns_are_compressed(cli, robot):
-    assert list(cli("info", robot, "--json").json["compression"]) == ["obs.camera"]
+def test_compression_is_that_of_the_frames_still_held(cli, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(21, 64, 64), dtype=np.uint8)
+    with Store(tmp_path / "store", Box(0, 255, (64, 64), np.uint8), Discrete(2), capacity=20) as store:
+        ratios = []
+        for frames in (noise, noise * 0):
+            store.append_episode(frames, [0] * 20, [0] * 20)
+            ratios.append(cli("info", store.path, "--json").json["compression"]["obs"])
+    assert ratios[0] == pytest.approx(1, abs=0.02) and ratios[1] > 10  # counting the evicted noise would give 2
 
 
 @pytest.mark.parametrize("command", ["info", "episodes", "stats", "priorities", "snapshot"])

@@ -66,6 +66,15 @@ def plotted(page, title):
     return chart.evaluate("chart => chart.data[0].y")
 
 
+def click_point(page, chart, index):
+    box = chart.locator(".scatterlayer .point").nth(index).bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.move(x, y)
+    expect(chart.locator(".hoverlayer > g").first).to_be_attached()
+    page.mouse.click(x, y)
+    return x, y
+
+
 def shown_frame(page):
     address = page.locator(".player img").evaluate(
         """image => {
@@ -83,6 +92,9 @@ def test_finding_an_episode_in_a_live_run(viewing, tmp_path):
     stores.prioritize(run / "store", "td", {(4, 2): 100.0})
     with viewing(run, "") as page, Store(run / "store") as store:
         assert plotted(page, "Return over time") == [0, 4, 10, 18, 28, 40]
+        expect(page.locator(".barlayer")).to_have_count(2)
+        click_point(page, page.locator(".js-plotly-plot").first, 3)
+        expect(page.get_by_role("heading", name="Episode 3")).to_be_visible()
 
         page.get_by_role("link", name="Episodes", exact=True).click()
         ids = page.locator("tbody td:first-child")
@@ -128,11 +140,8 @@ def test_the_player_and_traces_of_a_dict_store(viewing, robot):
         expect(page).to_have_url(re.compile(r"t=4$"))
 
         assert plotted(page, "extras.value") == [-t for t in range(10)]
-        point = page.locator(".plot").first.locator(".point").nth(8).bounding_box()
-        x, y = point["x"] + point["width"] / 2, point["y"] + point["height"] / 2
-        page.mouse.move(x, y)
-        expect(page.locator(".hoverlayer .legend")).to_be_visible()
-        page.mouse.click(x, y)
+        rewards = page.locator(".plot").first
+        x, y = click_point(page, rewards, 8)
         expect(position).to_have_text("step 8 of 10")
         assert page.locator(".cursor").last.bounding_box()["x"] == pytest.approx(x, abs=2)
 
@@ -143,6 +152,12 @@ def test_the_player_and_traces_of_a_dict_store(viewing, robot):
         page.get_by_label("Dimensions").select_option("8")
         expect(page.get_by_role("button", name="[11]")).to_be_visible()
         assert plotted(page, "obs.arm.joints")[0] == 8
+
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x - 200, y, steps=2)
+        page.mouse.up()
+        expect(page).to_have_url(re.compile(r"from=[1-9]&to=[89]"))
 
         for tab in ("Episodes", "Overview"):
             expect(page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")

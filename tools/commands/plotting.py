@@ -8,7 +8,7 @@ import typer
 from replaystore.store.errors import InvalidError, NotFoundError
 from replaystore.tools.commands.inspection import PANEL
 from replaystore.tools.commands.options import Json, Snapshot, Where
-from replaystore.tools.curves import HEADLINE, METRICS_FILE, Curves, find_logs
+from replaystore.tools.curves import HEADLINE, METRICS_FILE, Curve, Curves, find_logs
 from replaystore.tools.episode_filter import select_episodes
 from replaystore.tools.output_files import file_kind, replacing
 from replaystore.tools.sources import known_name, open_for_reading
@@ -64,7 +64,7 @@ def _plot_episode(source: str, snapshot: str | None, id: int, path: Path, kind: 
 def _plot_curves(sources: list[str], metrics: list[str], smooth: int | None, path: Path, kind: str) -> str:
     from replaystore.tools import plots
 
-    runs = {}
+    runs: dict[str, dict[str, Curve]] = {}
     for source in sources:
         if not (logs := find_logs(source)):
             raise NotFoundError(f"{source} has no line of {METRICS_FILE}. Learning curves come from run folders.")

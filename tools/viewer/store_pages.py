@@ -157,6 +157,8 @@ def _extremes(
         return []
     found = {"return not finite": next((each for each in matched if not math.isfinite(each.total_reward)), None)}
     if not np.isnan(returns).all():
-        found |= {"lowest return": compared[np.nanargmin(returns)], "highest return": compared[np.nanargmax(returns)]}
-    found |= {"shortest": compared[lengths.argmin()], "longest": compared[lengths.argmax()], "newest": matched[-1]}
+        found["lowest return"] = compared[int(np.nanargmin(returns))]
+        found["highest return"] = compared[int(np.nanargmax(returns))]
+    found["shortest"], found["longest"] = compared[int(lengths.argmin())], compared[int(lengths.argmax())]
+    found["newest"] = matched[-1]
     return [{"why": why, **_point(episode)} for why, episode in found.items() if episode is not None]
