@@ -87,6 +87,7 @@ def test_a_mapping_may_hold_paths_and_numpy_numbers_and_is_left_alone():
         ("gama: 0.9", "Did you mean gamma?"),
         ("capacity: 10", "Did you mean replay_buffer_config.capacity?"),
         ("model.use_lstm: true", "write this as `model: {use_lstm"),
+        ("max_episode_steps: 200", "Set it in input_config"),
         ("twin_q: true", "an option of sac, iql"),
         ("framework: tf2", "framework: the trainers are written in torch"),
         ("gamma: 1.5", "gamma: expected less than or equal to 1"),

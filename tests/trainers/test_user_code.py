@@ -10,7 +10,7 @@ from torch import nn
 from replaystore.store import InvalidError, NotFoundError
 from replaystore.trainers import evaluate, load_agent, train
 from tests.trainers.envs import Clock, Cue, env_id
-from tests.trainers.runs import lines_of, record, same_weights, small
+from tests.trainers.runs import episodes_of, lines_of, record, same_weights, small
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -56,6 +56,14 @@ def test_normalised_actions_are_scaled_to_the_environments():
     config = small("bc", None, input=rllib_file("a.json", [0.5], 1.0), actions_in_input_normalized=True, steps=2)
     train(config, env=make_env, callbacks=lambda run: actions.update(run.batch["action"].ravel().tolist()))
     assert actions == {13}
+
+
+def test_a_run_that_is_mixed_with_normalised_files_keeps_its_actions():
+    config, actions = small("sac", "Pendulum-v1", steps=1), set()
+    train(config | {"run_dir": "earlier"})
+    config = small("bc", "Pendulum-v1", input=["earlier", "earlier/store"], actions_in_input_normalized=True, steps=1)
+    train(config, callbacks=lambda run: actions.update(run.batch["action"].ravel().tolist()))
+    assert actions == {episodes_of("earlier/store")[0].actions.item()}
 
 
 def test_input_that_is_missing_or_does_not_fit_is_refused():

@@ -36,7 +36,7 @@ class Hooks:
 class Learner(nn.Module):
     """An algorithm's networks and optimizers. `state()` is all that it needs to go on bit for bit."""
 
-    policy_class: ClassVar[Callable[[Blueprint], Policy]]
+    policy_class: ClassVar[type[Policy]]
     policy: Policy
 
     def __init__(self, blueprint: Blueprint, device: torch.device, hooks: Hooks) -> None:

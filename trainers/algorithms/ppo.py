@@ -137,7 +137,7 @@ class PPO(Learner):
         kl = float(np.mean(history["kl"][-len(minibatches) :]))
         if config.kl_coeff:
             self.kl_factor *= 1.5 if kl > 2 * config.kl_target else 0.5 if kl < config.kl_target / 2 else 1.0
-        return Update({name: float(np.mean(values)) for name, values in history.items()} | {"kl": kl})
+        return Update({**{name: float(np.mean(values)) for name, values in history.items()}, "kl": kl})
 
     def _step(self, batch: dict[str, Any], rows: Tensor, mask: Tensor, steps: int) -> dict[str, Tensor | float]:
         config, policy = self.config, self.policy

@@ -69,6 +69,8 @@ def _unknown(name: str, known: list[str]) -> str:
     owners = [algorithm for algorithm, kind in CONFIGS.items() if name in dict(fields_of(kind))]
     if owners:
         return f"{name} is an option of {', '.join(owners)}, not of this algorithm. Leave it out."
+    if name == "max_episode_steps":
+        return f"{name} is not an option here. Set it in input_config for files, or set horizon for the environment."
     group, _, key = name.rpartition(".")
     names = known + [alias for alias, target in ALIASES.items() if target in known]
     misplaced = [other for other in names if other.rpartition(".")[2] == key]

@@ -56,7 +56,7 @@ class Config(Options):
     input_config: dict[str, Any] = Field(default={})
     """Options of `replaystore import` for those files, such as `max_episode_steps`."""
     actions_in_input_normalized: bool = False
-    """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default."""
+    """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default. Runs in `input` never do."""
     initial_policy: PathText | None = None
     """Another run's folder. A new run starts from its policy, and from its critics if they have the same shape."""
 

@@ -75,7 +75,8 @@ def _schedule(value: Any) -> float | Knots:
 def value_at(schedule: float | Knots, steps: int) -> float:
     """Linear between a schedule's knots, and level outside them."""
     if isinstance(schedule, list):
-        return float(np.interp(steps, *zip(*schedule, strict=True)))
+        turns, levels = zip(*schedule, strict=True)
+        return float(np.interp(steps, turns, levels))
     return schedule
 
 

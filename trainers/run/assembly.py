@@ -147,11 +147,9 @@ class _Assembly:
             stack.callback(evaluator.close)
 
         shared = config.replay_buffer_config.path
-        where, uuid = (
-            (None, None) if store is None else (str(Path(shared).resolve()) if shared else "store", store.uuid)
-        )
+        where, uuid = (str(store.path) if shared else "store", store.uuid) if store else (None, None)
         spaces = blueprint.observation_space, blueprint.action_space
-        Record(run_id, config, *spaces, where, uuid and str(uuid), code.factories).save(Path(config.run_dir))
+        Record(run_id, config, *spaces, where, uuid, code.factories).save(Path(config.run_dir))
         log.info(f"Training {config.algorithm} on {device}, as run {run_id}.")
         return Loop(run, learner, feed, collector, evaluator, metrics, self.signals, code.callbacks, code.progress)
 

@@ -58,10 +58,9 @@ class Record:
             entry = json.loads(path.read_bytes())
             if entry["version"] > VERSION:
                 raise InvalidError(f"it has format {entry['version']}, from a newer replaystore; upgrade to open it")
-            both = [spaces.from_json(entry[name]) for name in ("observation_space", "action_space")]
-            return cls(
-                entry["id"], validate(entry["config"]), *both, entry["store"], entry["store_uuid"], entry["code"]
-            )  # type: ignore[call-arg]
+            observations, actions = (spaces.from_json(entry[name]) for name in ("observation_space", "action_space"))
+            config, store = validate(entry["config"]), entry["store"]
+            return cls(entry["id"], config, observations, actions, store, entry["store_uuid"], entry["code"])
         except (FileNotFoundError, NotADirectoryError):
             trials = sorted(path.parent.name for path in folder.glob(f"*/{RECORD}"))
             hint = f"Name one of the runs in it, such as {trials[0]}." if trials else "Give a run's run_dir."

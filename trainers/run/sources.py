@@ -16,7 +16,7 @@ from replaystore.trainers.config.options import OWN_STEPS, Config
 from replaystore.trainers.config.sections import DEFAULT_CAPACITY
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import STATE
-from replaystore.trainers.run.folder import Record
+from replaystore.trainers.run.folder import RECORD, Record
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def open_inputs(config: Config, wanted: tuple[Space, Space] | None, stack: ExitS
         from replaystore.store.offline import open_input
 
         observation_space, action_space = wanted or (None, None)
-        options = {"progress": _Notes(source), **_import_options(config)}
+        options = {"progress": _Notes(source), **({} if _is_a_runs(Path(source)) else _import_options(config))}
         try:
             store = open_input(source, observation_space=observation_space, action_space=action_space, **options)
         except NotFoundError as error:
@@ -38,6 +38,11 @@ def open_inputs(config: Config, wanted: tuple[Space, Space] | None, stack: ExitS
         stores[source] = stack.enter_context(store)
         wanted = store.observation_space, store.action_space
     return stores
+
+
+def _is_a_runs(source: Path) -> bool:
+    """A run's steps are as its environment gave them, whatever must be said about the files that it is mixed with."""
+    return (source / RECORD).exists() or (source.name == "store" and source.with_name(RECORD).exists())
 
 
 def _import_options(config: Config) -> dict[str, Any]:
