@@ -139,16 +139,16 @@ def read_json(path: Path) -> Any:
 
 
 def read_schema(root: Path) -> Schema:
-    path = root / METADATA
+    path, was_store = root / METADATA, any((root / CONTROL / name).is_file() for name in ("durable", SPARE))
     if not path.is_file():
-        if (root / CONTROL / "durable").is_file():
+        if was_store:
             raise DamagedError(f"{path} is missing; {SALVAGE}")
         if root.is_file() or (root.is_dir() and any(root.iterdir())):
             raise InvalidError(f"{root} exists and is not a store; use another path, or `replaystore import` it")
         raise NotFoundError(f"there is no store at {root}; give observation_space and action_space to create one")
     group = read_json(path)
     try:
-        if "replaystore" not in group.get("attributes", {}) and not (root / CONTROL / "durable").is_file():
+        if "replaystore" not in group.get("attributes", {}) and not was_store:
             raise InvalidError(f"{root} is Zarr but not a store; use another path, or `replaystore import` it")
         return _schema_in(path, group["attributes"]["replaystore"])
     except (KeyError, TypeError, AttributeError) as error:

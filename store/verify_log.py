@@ -46,6 +46,7 @@ class LogCheck:
         count = state.episode_head - state.episode_tail
         self.records = np.zeros((count, at.EPISODE_WORDS), np.int64)  # as the sound rows and notes imply them
         self.rows, self.transitions = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self.first_steps, self.last_steps = np.full(count, at.NOTHING_LOW), np.zeros(count, np.int64)
         self.note_chains: dict[int, int] = {}  # for a row that notes come before: the checksum of the last of them
         self.note_gaps: list[range] = []
         self.bad_rows: list[np.ndarray] = []
@@ -133,6 +134,8 @@ class LogCheck:
         places, ends = index[:, at.EPISODE] - state.episode_tail, index[:, at.INFO] & at.ENDED
         np.add.at(self.rows, places, 1)
         np.add.at(self.transitions, places[index[:, at.PREV] >= state.tail], 1)
+        np.minimum.at(self.first_steps, places, index[:, at.STEP])
+        np.maximum.at(self.last_steps, places, index[:, at.STEP])
         np.maximum.at(self.records[:, at.LAST_ROW], places, rows)
         self.records[places[ends != 0], at.ENDING] = ends[ends != 0]
         if self.view is not None and self.complete:
@@ -191,7 +194,8 @@ class LogCheck:
         held = (found[:, at.LAST_ROW] >= state.tail) & (self.records[:, at.DELETED_AT] == 0)
         if self.bad_rows:
             lacks_last = (found[:, at.LAST_ROW] != self.records[:, at.LAST_ROW]) & (found[:, at.LAST_ROW] < state.head)
-            self.broken |= held & (lacks_last | (self.rows != self.transitions + 1))
+            lacks_first, has_gap = self.rows == self.transitions, self.last_steps - self.first_steps != self.rows - 1
+            self.broken |= held & (lacks_first | has_gap | lacks_last)
         for gap in self.note_gaps:
             notes = found[:, [at.FIRST_NOTE, at.LAST_NOTE, at.ENDED_AT]]
             self.broken |= held & ((notes >= gap.start) & (notes < gap.stop)).any(axis=1)
