@@ -17,12 +17,14 @@ import_extra("ray.rllib", "rllib")
 
 from ray.rllib.algorithms.dqn import DQN, DQNConfig
 from ray.rllib.algorithms.sac import SAC, SACConfig
+from ray.tune.result import TRIAL_INFO
 
 from replaystore.trainers.adapters.rllib_buffer import StoreEpisodeBuffer
 
 __all__ = ["StoreDQNConfig", "StoreSACConfig"]
 
 _UNIFORM, _PRIORITIZED = "EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"
+_PRIORITY_SET = "rllib"
 _TYPES = [
     f"{agents}{selection}{unit}ReplayBuffer"
     for agents in ("", "MultiAgent")
@@ -74,14 +76,22 @@ class _OnStoreConfig:
 
 
 class _OnStore:
+    def __init__(self, config: Any = None, *arguments: Any, **options: Any) -> None:
+        # RLlib drops what Tune says of the trial. Put into the configuration, it also reaches the trial's checkpoints.
+        if isinstance(config, dict) and (trial := config.get(TRIAL_INFO)):
+            buffer = {"priority_set": f"{_PRIORITY_SET}-{trial.trial_id}", **config.get("replay_buffer_config", {})}
+            path = absolute(buffer.get("path"), "replay_buffer_config's path").replace("{trial_id}", trial.trial_id)
+            config = {**config, "replay_buffer_config": {**buffer, "path": path}}
+        super().__init__(config, *arguments, **options)  # type: ignore[call-arg]
+
     def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> StoreEpisodeBuffer:
         options = _translated(config.replay_buffer_config)
         selection: Uniform | Prioritized = Uniform()
         if options["type"] == _PRIORITIZED:
-            name = options.get("priority_set", f"rllib-{self.trial_id}")
+            name = options.get("priority_set", _PRIORITY_SET)
             selection = Prioritized(name, **{key: options[key] for key in _OF_SELECTION if key in options})
         return StoreEpisodeBuffer(
-            options["path"].replace("{trial_id}", self.trial_id),
+            options["path"],
             options["capacity"],
             selection,
             **{key: options.get(key) for key in _OF_SOURCES},

@@ -137,7 +137,7 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
 
         self.sampled_timesteps += count
         self.metrics.log_value(metrics.NUM_ENV_STEPS_SAMPLED, count, reduce="sum")
-        self.metrics.log_value(metrics.NUM_ENV_STEPS_STORED, len(self), reduce="mean", window=1)
+        self.metrics.log_value(metrics.NUM_ENV_STEPS_STORED, len(self), reduce="max")
         return [episode.to_numpy() for episode in episodes] if to_numpy else episodes
 
     def _episode(self, batch: Batch, row: int) -> SingleAgentEpisode:

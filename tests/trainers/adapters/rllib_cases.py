@@ -31,9 +31,9 @@ from replaystore.trainers.adapters.rllib import StoreDQNConfig, StoreSACConfig
 from replaystore.trainers.adapters.rllib_buffer import StoreEpisodeBuffer
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def cluster():
-    start_ray(num_cpus=3)
+    start_ray(num_cpus=2, _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False})
     yield
     ray.shutdown()
 
@@ -91,7 +91,7 @@ def fragment(id, start, stop, **ending):
 
 
 @pytest.mark.parametrize(("kind", "n_step"), [(StoreSACConfig, 1), (StoreDQNConfig, 3)])
-def test_training_stores_what_the_envs_saw_and_samples_as_rllib_does(cluster, kind, n_step):
+def test_training_stores_what_the_envs_saw_and_samples_as_rllib_does(kind, n_step):
     algorithm = config_of(kind).env_runners(num_envs_per_env_runner=2).training(n_step=n_step).build_algo()
     ours, theirs = algorithm.local_replay_buffer, PrioritizedEpisodeReplayBuffer(1000, alpha=0.6)
     add = ours.add
@@ -100,7 +100,7 @@ def test_training_stores_what_the_envs_saw_and_samples_as_rllib_does(cluster, ki
     assert result["replay_buffer"]["num_env_steps_stored"] == len(ours) == len(theirs) >= 24
     assert ours.get_num_episodes() == theirs.get_num_episodes()
     assert_holds(Store("replay"), envs_of(algorithm))
-    assert len(np.unique(Store("replay").priorities("rllib-default")["priority"])) > 8
+    assert len(np.unique(Store("replay").priorities("rllib")["priority"])) > 8
 
     # RLlib never draws an episode's last n - 1 steps. It has the same errors only if they are a function of the step.
     for buffer in (ours, theirs):
@@ -112,27 +112,26 @@ def test_training_stores_what_the_envs_saw_and_samples_as_rllib_does(cluster, ki
     algorithm.stop()
 
 
-def test_each_error_reaches_the_step_that_it_is_of(cluster):
+def test_each_error_reaches_the_step_that_it_is_of():
     config = config_of(StoreDQNConfig).training(gamma=0.0, lr=1e-12)
-    config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[8], fcnet_kernel_initializer="zeros_"))
     algorithm = config.training(train_batch_size_per_learner=64).build_algo()
     for parameter in algorithm.learner_group._learner.module["default_policy"].parameters():
         parameter.data.zero_()  # so that a TD error is the size of the reward
     algorithm.train()
     store = Store("replay")
-    kept = store.priorities("rllib-default")
+    kept = store.priorities("rllib")
     rewards = [store.episode(int(id)).rewards[t] for id, t in zip(kept["episode_id"], kept["t"], strict=True)]
     np.testing.assert_allclose(kept["priority"], np.abs(rewards), atol=1e-4)
     algorithm.stop()
 
 
-def test_a_checkpoint_comes_back_with_the_steps_and_priorities(cluster, monkeypatch):
+def test_a_checkpoint_comes_back_with_the_steps_and_priorities(monkeypatch):
     store_path, checkpoint = Path("replay").absolute(), os.path.abspath("checkpoint")
     first = config_of(StoreSACConfig).build_algo()
     first.train()
     first.save_to_path(checkpoint)
     first.train()
-    before = Store(store_path).priorities("rllib-default")
+    before = Store(store_path).priorities("rllib")
     os.mkdir("elsewhere")
     monkeypatch.chdir("elsewhere")
 
@@ -142,15 +141,16 @@ def test_a_checkpoint_comes_back_with_the_steps_and_priorities(cluster, monkeypa
         restored.local_replay_buffer.sample(1)
     first.stop()
     restored.local_replay_buffer.sample(1)
-    np.testing.assert_equal(Store(store_path).priorities("rllib-default"), before)
+    np.testing.assert_equal(Store(store_path).priorities("rllib"), before)
     restored.train()
     restored.stop()
     assert len(Store(store_path)) == 72
     assert not os.listdir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("connector", [FlattenObservations, MeanStdFilter])
-def test_observations_are_stored_as_connectors_leave_them(cluster, connector):
+def test_observations_are_stored_as_connectors_leave_them(connector):
     nested = spaces.Dict({"gear": spaces.Discrete(4), "state": VECTOR})
     config = config_of(StoreDQNConfig, nested if connector is FlattenObservations else VECTOR)
     algorithm = config.env_runners(env_to_module_connector=lambda *_, **__: connector()).build_algo()
@@ -159,7 +159,7 @@ def test_observations_are_stored_as_connectors_leave_them(cluster, connector):
     assert Store("replay").episode(0).observations.shape == (5, 7 if connector is FlattenObservations else 3)
 
 
-def test_a_uniform_buffer_with_demonstrations_and_varying_n(cluster):
+def test_a_uniform_buffer_with_demonstrations_and_varying_n():
     Store("demos", VECTOR, TORQUE).append_episode(np.zeros((10, 3)), [[1, 10]] * 9, np.ones(9), "truncated")
     config = config_of(StoreSACConfig, type="EpisodeReplayBuffer", input={"demos": 1, "sampler": 3}, tags={"run": 1})
     algorithm = config.training(n_step=(1, 3)).build_algo()
@@ -218,7 +218,7 @@ def test_the_old_names_of_options_mean_what_they_did():
     }
 
 
-def test_refusals(cluster):
+def test_refusals():
     for options, message in [
         ({"alpah": 1}, "no key 'alpah'"),
         ({"training_starts": 1}, "num_steps_sampled_before_learning_starts"),
@@ -250,7 +250,7 @@ def test_no_other_library_is_imported():
 
 
 @pytest.mark.slow
-def test_remote_runners(cluster):
+def test_remote_runners():
     algorithm = config_of(StoreSACConfig).environment("Pendulum-v1").env_runners(num_env_runners=2).build_algo()
     algorithm.train()
     algorithm.stop()
@@ -258,7 +258,7 @@ def test_remote_runners(cluster):
 
 
 @pytest.mark.slow
-def test_tune_gives_each_trial_a_store(cluster):
+def test_tune_gives_each_trial_a_store():
     config = config_of(StoreDQNConfig, path="{trial_id}.zarr", alpha=tune.grid_search([0.5, 0.7]))
     run = tune.RunConfig(storage_path=os.path.abspath("tune"), stop={"training_iteration": 1}, verbose=0)
     tuner = tune.Tuner(
@@ -267,13 +267,17 @@ def test_tune_gives_each_trial_a_store(cluster):
         run_config=run,
         tune_config=tune.TuneConfig(max_concurrent_trials=1),
     )
-    assert not tuner.fit().errors
+    assert not (results := tuner.fit()).errors
+    restored = Algorithm.from_checkpoint(results[0].checkpoint.path)
+    assert len(restored.local_replay_buffer) == 24
+    restored.stop()
     assert [(len(store), len(store.priority_sets())) for store in map(Store, Path().glob("*.zarr"))] == [(24, 1)] * 2
 
 
 KILLED = """
-import os
+import os, sys, ray
 from tests.trainers.adapters.rllib_cases import StoreDQNConfig, config_of
+ray.init(sys.argv[1], _node_ip_address="127.0.0.1")
 algorithm = config_of(StoreDQNConfig).environment("CartPole-v1").build_algo()
 algorithm.train()
 os.kill(os.getpid(), 9)
@@ -281,19 +285,21 @@ os.kill(os.getpid(), 9)
 
 
 @pytest.mark.slow
-def test_a_killed_run_keeps_its_steps_and_priorities(cluster):
-    assert subprocess.run([sys.executable, "-c", KILLED]).returncode == -signal.SIGKILL
-    before = Store("replay").priorities("rllib-default")
+def test_a_killed_run_keeps_its_steps_and_priorities():
+    address = ray.get_runtime_context().gcs_address
+    assert subprocess.run([sys.executable, "-c", KILLED, address]).returncode == -signal.SIGKILL
+    before = Store("replay").priorities("rllib")
     assert len(before["id"]) == 24 and len(np.unique(before["priority"])) > 8
     algorithm = config_of(StoreDQNConfig).environment("CartPole-v1").build_algo()
     algorithm.local_replay_buffer.sample(1)
-    np.testing.assert_equal(Store("replay").priorities("rllib-default"), before)
+    np.testing.assert_equal(Store("replay").priorities("rllib"), before)
     algorithm.train()
     algorithm.stop()
     assert len(Store("replay")) == 48
 
 
-def test_the_example_goes_on_where_it_stopped(cluster, capsys):
+@pytest.mark.slow
+def test_the_example_goes_on_where_it_stopped(capsys):
     main = runpy.run_path(str(ROOT / "examples" / "rllib_sac.py"))["main"]
     for _ in range(2):
         main(iterations=1, learning_starts=195)

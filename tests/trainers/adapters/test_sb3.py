@@ -1,9 +1,8 @@
 import copy
+import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -242,22 +241,13 @@ def test_refusals_leave_the_store_alone():
     assert len(Store("replay")) == 8
 
 
-KILLED = """
-import os, sys
-from stable_baselines3 import DQN
-from replaystore.trainers.adapters.sb3 import StoreReplayBuffer
-
-others = {"ray", "torchrl", "pettingzoo", "replaystore.trainers.training", "replaystore.trainers.run"}
-assert not others & set(sys.modules)
-model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=StoreReplayBuffer, replay_buffer_kwargs={"path": "replay"})
-model.learn(999, lambda *_: model.num_timesteps <= 5 or os.kill(os.getpid(), 9))
-"""
-
-
 def test_a_killed_run_loses_no_step():
-    assert subprocess.run([sys.executable, "-c", KILLED]).returncode == -signal.SIGKILL
-    model = DQN(
-        "MlpPolicy", "CartPole-v1", replay_buffer_class=StoreReplayBuffer, replay_buffer_kwargs={"path": "replay"}
-    )
-    model.learn(4)
-    assert [(e.length, e.ending) for e in Store("replay").episodes()] == [(5, "interrupted"), (4, "open")]
+    def learn():
+        model = model_of(SAC, vector_env())
+        model.learn(999, lambda *_: model.num_timesteps <= 6 or os.kill(os.getpid(), signal.SIGKILL))
+
+    (process := multiprocessing.get_context("fork").Process(target=learn)).start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    store = model_of(SAC, vector_env(), train_freq=1).learn(3).replay_buffer.store
+    assert [(e.length, e.ending) for e in store.episodes()] == [(4, "terminated"), (2, "interrupted"), (3, "open")]

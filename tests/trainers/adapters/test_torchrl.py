@@ -12,7 +12,7 @@ from tests.trainers.adapters.envs import CHOICE, DICT, IMAGE, TORQUE, VECTOR, No
 pytest.importorskip("torchrl")
 
 from tensordict.nn import NormalParamExtractor, TensorDictModule
-from torchrl.data import LazyTensorStorage, MultiStep, TensorDictPrioritizedReplayBuffer
+from torchrl.data import MultiStep
 from torchrl.envs import GymWrapper, StepCounter, TransformedEnv
 from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
@@ -61,7 +61,7 @@ def test_a_batch_is_what_torchrl_collected(observation_space, action_space, cate
     ours = in_order(store, categorical_action_encoding=categorical)
     for key, value in theirs.exclude(("next", "step_count")).items(include_nested=True, leaves_only=True):
         torch.testing.assert_close(ours[key], value, rtol=0, atol=0, msg=lambda text, key=key: f"{key}: {text}")
-    assert ours["collector", "traj_ids"].unique_consecutive(return_counts=True)[1].tolist() == [4, 7, 4, 7]
+    assert ours["collector", "traj_ids"].unique_consecutive(return_counts=True)[1].tolist() == [7, 4, 7, 4]
 
 
 def test_the_parts_of_an_uneven_tuple_are_named_by_position():
@@ -77,28 +77,28 @@ def test_n_step_errors_are_those_of_multistep(gamma):
     store, steps = rollout()
     ours, theirs = in_order(store, Transitions(3, gamma)), MultiStep(gamma, 3)(steps)
     # MultiStep leaves each step its own flags, so it bootstraps from a terminal observation that lies ahead.
-    theirs["next", "terminated"] = torch.tensor(([False] + [True] * 3 + [False] * 7) * 2)[:, None]
+    theirs["next", "terminated"] = torch.tensor(([False] * 8 + [True] * 3) * 2)[:, None]
     loss = dqn_loss(gamma)
     torch.testing.assert_close(loss(ours)["loss"], loss(theirs)["loss"])
     torch.testing.assert_close(ours["td_error"], theirs["td_error"])
 
 
-def test_priorities_and_weights_are_those_of_torchrls_buffer():
+def test_draws_and_weights_follow_the_errors_of_the_loss():
     store, steps = rollout()
-    ours = TensorDictSampler(Sampler(store, Prioritized("p", alpha=0.7, beta=0.5, eps=0.1), seed=0), 2000)
-    theirs = TensorDictPrioritizedReplayBuffer(
-        alpha=0.7, beta=0.5, eps=0.1, storage=LazyTensorStorage(STEPS), batch_size=2000
-    )
-    theirs.extend(steps)
-    loss, weights = dqn_loss(), []
-    for buffer in (ours, theirs):
-        loss(batch := buffer.sample())
-        buffer.update_tensordict_priority(batch)
-        batch = buffer.sample()
-        weights.append(dict(zip(batch["observation"][:, 0].tolist(), batch["priority_weight"].tolist(), strict=True)))
-    assert weights[0] == pytest.approx(weights[1], rel=1e-4)
-    assert len(weights[0]) == len(ours) == STEPS
-    assert min(weights[0].values()) < 0.5
+    buffer = TensorDictSampler(Sampler(store, Prioritized("p", alpha=0.7, beta=0.5, eps=0.1), seed=0), 4000)
+    loss = dqn_loss()
+    loss(batch := buffer.sample())
+    buffer.update_tensordict_priority(batch)
+
+    loss(steps)
+    masses = (steps["td_error"][:, 0] + 0.1) ** 0.7
+    batch = buffer.sample()
+    places = (batch["observation"][:, None] == steps["observation"]).all(-1).int().argmax(1)
+    shares = places.bincount(minlength=len(buffer)) / 4000
+    torch.testing.assert_close(shares, masses / masses.sum(), rtol=0, atol=0.015)
+    torch.testing.assert_close(batch["priority_weight"], (masses / masses.min())[places] ** -0.5, rtol=1e-3, atol=0)
+    weighted = (batch["priority_weight"] * steps["td_error"][places, 0]).sum() / batch["priority_weight"].sum()
+    torch.testing.assert_close(loss(batch)["loss"], weighted, rtol=1e-4, atol=0)
 
 
 def test_sac_trains_from_a_mix_and_errors_go_to_their_source():
