@@ -115,12 +115,16 @@ def _tell(name: str, summary: ImportSummary) -> None:
 
 
 def _as_configuration(line: str) -> str:
-    """The options of the command line, as they are typed under `input:`."""
-    line = line.replace("--no-actions-normalized", "actions_normalized: false")
-    line = line.replace("--actions-normalized", "actions_normalized: true")
-    line = re.sub(r"--column (\w+)=(\w+)", r"columns: {\1: \2}", line)
-    line = re.sub(r"--max-episode-steps (\d+)", r"max_episode_steps: \1", line)
-    return line.replace("--max-episode-steps", "max_episode_steps").replace("--env", "env")
+    """The options of the command line, as they are typed in a run's configuration."""
+    for flag, entry in (
+        (r"--no-actions-normalized", "actions_normalized: false"),
+        (r"--actions-normalized", "actions_normalized: true"),
+        (r"--column (\w+)=(\w+)", r"columns: {\1: \2}"),
+        (r"--max-episode-steps (\d+)", r"max_episode_steps: \1"),
+        (r"--max-episode-steps", "max_episode_steps: N"),
+    ):
+        line = re.sub(flag, f"input_config: {{{entry}}}", line)
+    return line.replace("--env", "env")
 
 
 def _drop_unused(slot: Path, current: Path) -> None:

@@ -25,7 +25,7 @@ ROLES = (
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """The same on the command line, in `import_source`, in `open_input` and under `input:`."""
+    """The same on the command line, in `import_source`, in `open_input` and under `input_config:`."""
 
     env: str | None = None
     """A Gymnasium id. It gives the spaces, the action bounds and the step limit."""

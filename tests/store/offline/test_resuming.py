@@ -134,7 +134,7 @@ def test_an_input_is_converted_again_when_it_or_its_options_change(tmp_path, cap
     first = opened()
     with caplog.at_level(logging.INFO, "replaystore"):
         assert opened() == first
-    assert "actions_normalized: false" in caplog.text and "Converted" not in caplog.text
+    assert "input_config: {actions_normalized: false}" in caplog.text and "Converted" not in caplog.text
     files.sb3(tmp_path / "a", EPISODES[:2])
     assert opened()[1] == 12
     assert len(list((tmp_path / "cache").glob("*/*/store"))) == 1
