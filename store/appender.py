@@ -213,11 +213,21 @@ class Appender:
         self.commit_notes(lambda view: [Note.bounds(tail, view.state.capacity, view.state.max_bytes)])
 
     def sync(self) -> None:
-        with self.log.sync_lock:
-            syncing.sync(self.log)
-        self.release_evicted()
+        try:
+            self._sync_once()
+        except DiskError as error:
+            if error.errno not in FULL:
+                raise
+            self._sync_once()  # what the first one freed may be room enough for Zarr's metadata
 
-    def release_evicted(self) -> None:
+    def _sync_once(self) -> None:
+        try:
+            with self.log.sync_lock:
+                syncing.sync(self.log)
+        finally:
+            self._release_evicted()
+
+    def _release_evicted(self) -> None:
         """An unlinked chunk takes space until it is unmapped."""
         self.log.view()
         with self._threads:

@@ -302,10 +302,12 @@ class Store:
         """Make every commit so far safe against power loss. It also happens by itself every few seconds."""
         if self.readonly:
             return
-        with self._writable().sync_lock:
-            syncing.sync(self._log)
+        log = self._writable()
         if self._writing is not None and not self._writing.stopped:
-            self._writing.release_evicted()
+            return self._writing.sync()
+        with log.sync_lock:
+            syncing.sync(log)
+        log.view()  # unmaps what was unlinked
 
     def close(self) -> None:
         """Sync and let go of the files. Never needed to survive a kill."""

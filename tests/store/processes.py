@@ -159,22 +159,22 @@ def traced(kernel):
     return call
 
 
-def kill_after_store(run, folder, count):
-    """Step through the machine code of the kernel that `run` has `traced`, and kill it once it has changed mapped
-    files `count` times. False if the kernel returned first."""
+def kill_after_store(run, paths, count, watched=4200):
+    """Step through the machine code of the kernel that `run` has `traced`, and kill it once it has changed the start
+    of these files `count` times. False if the kernel returned first."""
     with Child(run) as child, contextlib.ExitStack() as stack:
         if child.wait() == _NO_PTRACE:
             pytest.skip("ptrace is not available")
         assert child.status is None
         mappings = []
-        for path in [folder / "control" / "live", *folder.glob("*/c.*")]:
+        for path in paths:
             with path.open("rb") as file:
                 mappings.append(stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-        step, seen = ctypes.CDLL(None).ptrace, [mapping[:4200] for mapping in mappings]
+        step, seen = ctypes.CDLL(None).ptrace, [mapping[:watched] for mapping in mappings]
         while count:
             step(_SINGLE_STEP, child.pid, None, None)
             if child.wait() is not None:
                 return False
-            if (now := [mapping[:4200] for mapping in mappings]) != seen:
+            if (now := [mapping[:watched] for mapping in mappings]) != seen:
                 seen, count = now, count - 1
     return True
