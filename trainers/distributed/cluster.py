@@ -33,8 +33,13 @@ def connect() -> bool:
     if ray.is_initialized():
         return False
     _session.close()
+    if "://" in (address := os.environ.get("RAY_ADDRESS", "")):
+        raise InvalidError(
+            f"RAY_ADDRESS is {address!r}, which leaves this process outside the cluster; "
+            "run it on one of the nodes with RAY_ADDRESS=auto, or through `ray job submit`"
+        )
     with _own_sigterm_handler():
-        if address := os.environ.get("RAY_ADDRESS"):
+        if address not in ("", "local"):
             try:
                 ray.init(logging_level=logging.WARNING)
             except (ConnectionError, ValueError) as error:

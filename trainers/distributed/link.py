@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 from collections import deque
 from typing import Any, Protocol
 
@@ -54,10 +55,11 @@ class Link:
     def ask(self, method: str, *arguments: Any) -> Any:
         return self.receive(self.send(method, *arguments))
 
-    def release(self, key: int) -> None:
-        """A server that is gone holds nothing."""
-        with contextlib.suppress(StateError):
-            self.ask("release", key)
+    def release(self, key: int, *, wait: bool = True) -> None:
+        with contextlib.suppress(StateError):  # a server that is gone holds nothing
+            ticket = self.send("release", key)
+            if wait:
+                self.receive(ticket)
 
     def end(self) -> None:
         try:
@@ -102,13 +104,20 @@ class ActorTransport:
         self._label = f"{path} ({next(iter(resources))})"
         self._actor = _actor_class().options(resources=resources).remote(path, name)
         self._pulse: Any = None
+        self._pid = os.getpid()
 
     def _gone(self, cause: str) -> StateError:
         return StateError(f"the server of {self._label} is gone ({cause}); serve the store again")
 
-    def send(self, message: tuple[Any, ...]) -> Any:
-        if not cluster.import_ray().is_initialized():  # the call would start a new Ray
+    def _check_connected(self) -> None:
+        """Otherwise Ray would hang in a forked child, and start itself anew after a shutdown."""
+        if self._pid != os.getpid():
+            raise StateError("a forked process can't use Ray; hand the served store to a Ray task or actor instead")
+        if not cluster.import_ray().is_initialized():
             raise self._gone("Ray has been shut down")
+
+    def send(self, message: tuple[Any, ...]) -> Any:
+        self._check_connected()
         return self._actor.handle.remote(message)
 
     def receive(self, ticket: Any) -> Any:
@@ -122,13 +131,18 @@ class ActorTransport:
                 raise self._gone(str(error).strip().splitlines()[-1]) from None
 
     def pulse(self) -> Any:
+        self._check_connected()
         if self._pulse is None:
             self._pulse = cluster.import_ray().put(None)
         return self._pulse
 
     def end(self) -> None:
-        if (ray := cluster.import_ray()).is_initialized():
-            ray.kill(self._actor)
+        with contextlib.suppress(StateError):
+            self._check_connected()
+            cluster.import_ray().kill(self._actor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pulse": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _pid=os.getpid())

@@ -1,5 +1,6 @@
 """A store on any node of a Ray cluster, as its users hold it."""
 
+import contextlib
 import os
 import secrets
 from collections.abc import Iterable, Mapping
@@ -131,11 +132,15 @@ class ServedStore:
         ending: str = "terminated",
         tags: Tags = None,
         *,
+        seed: int | None = None,
+        group: str | int | None = None,
+        extras: Mapping[str, Any] | None = None,
+        final_observation: bool = True,
         counter: str | None = None,
-        **named: Any,
     ) -> int:
-        """As `Store.append_episode`."""
-        return self._outbox(counter, 1).post(0, "append_episode", observations, actions, rewards, ending, tags, **named)
+        named = {"seed": seed, "group": group, "extras": extras, "final_observation": final_observation}
+        with contextlib.closing(self._outbox(counter, 1)) as outbox:
+            return outbox.post(0, "append_episode", observations, actions, rewards, ending, tags, **named)
 
     def close(self) -> None:
         """In the process that made it, sync the store and end its server. A copy only lets go."""

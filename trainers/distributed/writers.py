@@ -85,7 +85,7 @@ class Outbox:
         finally:
             self._obstacle = self._obstacle or "is closed"
             if self._drop.detach():
-                self._link.release(self._key)
+                self._link.release(self._key, wait=bool(self.places))  # for its episodes to show as interrupted
 
 
 class _Served:

@@ -13,7 +13,7 @@ class TwoNodes:
     """This process is on the head. The other node has the resource "far", and two GPUs that exist only for Ray."""
 
     def __init__(self):
-        os.environ["RAY_prestart_worker_first_driver"] = "0"
+        os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
         # A head that `Cluster` started would try to tell Ray's makers that usage statistics are off.
         start_ray(num_cpus=1, num_gpus=1, resources={"near": 1})
         self._cluster = Cluster(shutdown_at_exit=False)

@@ -1,14 +1,16 @@
-"""The command line, for a user who has no cluster. test_ray.py runs this, in isolation."""
+"""The command line and the manual, for a user who has no cluster. test_ray.py runs this, in isolation."""
 
 import contextlib
 import os
+import re
 import signal
 from pathlib import Path
 
 import yaml
 
+from replaystore.trainers.distributed import cluster
 from tests.isolation import is_isolated
-from tests.trainers.runs import EXAMPLES, lines_of, steps_in, training_process, wait_for
+from tests.trainers.runs import EXAMPLES, ROOT, lines_of, steps_in, training_process, wait_for
 
 
 def descendants(pid):
@@ -38,3 +40,16 @@ def test_the_example_stops_with_a_checkpoint_and_takes_its_ray_along(tmp_path, m
     assert lines_of()[-1]["episode_reward_mean"] > lines_of()[0]["episode_reward_mean"]
     wait_for(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in started))
     assert not Path(home).exists()
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    assert is_isolated()
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    try:
+        for block in re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL):
+            exec(block, names)
+    finally:
+        cluster.disconnect()
+    assert set(names["batch"]["id"] % 2) == {0, 1}
+    assert steps_in("shard-0.zarr") == steps_in("shard-1.zarr") == 1000

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -102,14 +103,19 @@ def test_a_killed_client_loses_nothing_and_its_episode_is_interrupted(nodes, tmp
 
 
 @pytest.mark.slow
-def test_a_server_comes_back_with_its_node(nodes, tmp_path):
+def test_a_server_comes_back_with_its_node(nodes, tmp_path, caplog):
+    from tests.trainers.runs import wait_for
+
     with ServedStore(tmp_path / "store", *SPACES, node="far") as store, store.writer(buffer=4) as writer:
         writer.reset(0)
         count_up(writer, 0, 10)
         victim = server_of(store.path)
         nodes.remove_far()
-        nodes.add_far()
-        count_up(writer, 10, 20)
+        with ThreadPoolExecutor() as pool:
+            writing = pool.submit(count_up, writer, 10, 20)
+            wait_for(lambda: "Still waiting" in caplog.text or writing.done())
+            nodes.add_far()
+            writing.result()
         assert store.episode(writer.episode_id).observations.tolist() == list(range(21))
         assert server_of(store.path) != victim
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from replaystore.store import InvalidError, StateError
-from replaystore.trainers.distributed import cluster
+from replaystore.trainers.distributed import cluster, link
 
 
 @pytest.fixture
@@ -52,7 +52,21 @@ def test_a_cluster_that_does_not_answer_is_not_replaced_by_a_private_one(ray, mo
     ray.init.side_effect = ConnectionError("none found")
     with pytest.raises(StateError, match="RAY_ADDRESS is 'auto'"):
         cluster.connect()
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(InvalidError, match="outside the cluster"):
+        cluster.connect()
     assert ray.init.call_count == 1
+
+
+def test_a_served_store_never_starts_ray_anew_after_a_shutdown(ray, monkeypatch):
+    monkeypatch.setattr(link, "_actor_class", ray.remote)
+    monkeypatch.setattr(cluster, "pin_to", lambda node: {"here": 1})
+    transport = link.ActorTransport("/store", "name", None)
+    for use in (transport.pulse, lambda: transport.send(())):
+        with pytest.raises(StateError, match="shut down"):
+            use()
+    transport.end()
+    assert not ray.put.called and not ray.kill.called
 
 
 def test_a_node_is_named_by_address_host_or_a_resource_of_its_own(ray):
