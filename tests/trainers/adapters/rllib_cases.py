@@ -267,7 +267,8 @@ def test_tune_gives_each_trial_a_store():
         run_config=run,
         tune_config=tune.TuneConfig(max_concurrent_trials=1),
     )
-    assert not (results := tuner.fit()).errors
+    results = tuner.fit()
+    assert not results.errors
     restored = Algorithm.from_checkpoint(results[0].checkpoint.path)
     assert len(restored.local_replay_buffer) == 24
     restored.stop()
