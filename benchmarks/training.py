@@ -1,7 +1,7 @@
 """Learning runs of the examples, beside Stable-Baselines3 with the same settings. docs/training.md has the results.
 
     python benchmarks/training.py run dqn sac ppo --seeds 0 1 2
-    python benchmarks/training.py run iql without-file with-file --expert FILE
+    python benchmarks/training.py run iql short-sac short-sac-with-file --expert FILE
     python benchmarks/training.py report
 
 Each run is a process of its own on one thread, and its CPU time counts from that process's start, imports included.
@@ -29,7 +29,7 @@ SMOOTHING = 20
 
 TO_THE_END = ["stop=null", "evaluation_interval=null", f"metrics_num_episodes_for_smoothing={SMOOTHING}"]
 PLAIN_DQN = ["double_q=false", "dueling=false", "n_step=1", "replay_buffer_config.prioritized_replay=false"]
-EARLY_SAC = ["steps=5000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
+EARLY_SAC = ["steps=6000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
 NORMALIZED = "actions_in_input_normalized=true"
 
 
@@ -49,8 +49,8 @@ EXPERIMENTS = {
         "cartpole_recurrent_ppo", [*TO_THE_END, "model.use_lstm=false", "model.fcnet_hiddens=[64]"]
     ),
     "iql": Experiment("pendulum_iql", ["input=EXPERT", NORMALIZED]),
-    "without-file": Experiment("pendulum_sac", EARLY_SAC),
-    "with-file": Experiment("pendulum_sac", [*EARLY_SAC, "input={EXPERT: 0.5, sampler: 0.5}", NORMALIZED]),
+    "short-sac": Experiment("pendulum_sac", EARLY_SAC, (OURS, THEIRS)),
+    "short-sac-with-file": Experiment("pendulum_sac", [*EARLY_SAC, "input={EXPERT: 0.5, sampler: 0.5}", NORMALIZED]),
     "lunarlander": Experiment("lunarlander_sac", []),
     "adamw-dqn": Experiment("cartpole_dqn_adamw", []),
 }
@@ -65,7 +65,7 @@ FIGURES = {
     "evaluations": {
         "Prioritized DQN, CartPole": ["prioritized-dqn"],
         "SAC, LunarLander": ["lunarlander"],
-        "SAC, Pendulum, and an expert's file": ["with-file", "without-file"],
+        "SAC, Pendulum, and an expert's file": ["short-sac-with-file", "short-sac"],
         "IQL, Pendulum (a step is an update)": ["iql"],
     },
 }
@@ -215,16 +215,17 @@ def report(arguments: argparse.Namespace) -> None:
             print(f"{name}: {theirs / ours:.2f} times as fast as {THEIRS}")
     if arguments.images:
         for figure, panels in FIGURES.items():
-            draw(panels, groups, arguments.images / f"training-{figure}.png")
+            libraries = (OURS,) if figure == "evaluations" else (OURS, THEIRS)  # theirs are of training episodes
+            draw(panels, libraries, groups, arguments.images / f"training-{figure}.png")
 
 
-def draw(panels: dict[str, list[str]], groups: dict[tuple[str, str], list[Any]], path: Path) -> None:
+def draw(panels: dict[str, list[str]], libraries: tuple[str, ...], groups: dict[Any, list[Any]], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     for axes, (title, names) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
-        lines = [(name, library) for name in names for library in (OURS, THEIRS) if groups[name, library]]
+        lines = [(name, library) for name in names for library in libraries if groups[name, library]]
         for colour, (name, library) in enumerate(lines):
             for index, result in enumerate(groups[name, library]):
                 label = None if index else name if library == OURS and len(names) > 1 else library

@@ -4,7 +4,7 @@
 algorithm: iql
 env: Pendulum-v1
 input: runs/pendulum_sac
-steps: 30000  # updates, since nothing is collected
+steps: 15000  # updates, since nothing is collected
 
 lr: 1e-3
 train_batch_size: 256
