@@ -12,7 +12,6 @@ from replaystore.store.values import whole_number
 if TYPE_CHECKING:
     import torch
 
-PER_WINDOW = ("id", "weight", "source")
 _NEEDED_LATER = ("id", "mask", "source")
 
 
@@ -42,6 +41,7 @@ class Batch(dict[str, Any]):
 
     position: int | None = None
     _burn_in = 0
+    _stores: tuple[str | None, ...] = ()  # the UUID of each source's store
     _unlisted: Mapping[str, Any] = {}  # what `keys` left out, but splitting and updating priorities need
 
     def _narrow(self, keys: Sequence[str]) -> None:
@@ -50,7 +50,7 @@ class Batch(dict[str, Any]):
 
     def _changed(self, change: Callable[[str, Any], Any]) -> "Batch":
         batch = Batch({key: change(key, value) for key, value in self.items()})
-        batch.position, batch._burn_in = self.position, self._burn_in
+        batch.position, batch._burn_in, batch._stores = self.position, self._burn_in, self._stores
         batch._unlisted = {key: change(key, value) for key, value in self._unlisted.items()}
         return batch
 
@@ -73,9 +73,13 @@ class Batch(dict[str, Any]):
         steps = chunks[:, None] * length + np.arange(self._burn_in + length)
 
         def cut(array: np.ndarray) -> np.ndarray:
+            if array.ndim == 1:
+                return array[windows]
             return _padded(array, int(steps.max(initial=0)) + 1)[windows[:, None], steps]
 
-        return self._changed(lambda key, value: value[windows] if key in PER_WINDOW else map_arrays(cut, value))
+        batch = self._changed(lambda _, value: map_arrays(cut, value))
+        batch._unlisted = {"window": windows, **batch._unlisted}
+        return batch
 
     def minibatches(self, size: int, seed: int | np.random.Generator | None = None) -> Iterator["Batch"]:
         """Every row once, shuffled, `size` at a time. After `split`, the rows are chunks."""
@@ -97,7 +101,7 @@ def join(batches: Sequence[Batch], keys: Sequence[str]) -> Batch:
 
     def joined(key: str) -> Any:
         def concatenate(*arrays: np.ndarray) -> np.ndarray:
-            return np.concatenate([_padded(a, steps) for a in arrays] if steps and key not in PER_WINDOW else arrays)
+            return np.concatenate([_padded(a, steps) for a in arrays] if steps and arrays[0].ndim > 1 else arrays)
 
         return map_arrays(concatenate, *(find(batch, key) for batch in batches))
 

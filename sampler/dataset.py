@@ -15,16 +15,19 @@ from replaystore.store.errors import InvalidError
 
 
 class BatchDataset(IterableDataset[Batch]):
-    """Workers all make the same draws and gather in turn, so that together they act as one sampler."""
+    """Workers all make the same draws and gather in turn, so that on a store at rest they act as one sampler."""
 
     def __init__(self, sampler: Sampler | Mix, batch_size: int) -> None:
         self._sampler, self._batch_size = sampler, batch_size
+        self._iterations = 0  # a persistent worker keeps its seed
 
     def __iter__(self) -> Iterator[Batch]:
         sampler, workers, mine = self._sampler, 1, 0
         if (worker := get_worker_info()) is not None:
             self._check_can_move()
-            sampler, workers, mine = sampler._for_worker(worker.seed - worker.id), worker.num_workers, worker.id
+            self._iterations += 1
+            sampler = sampler._for_worker(worker.seed - worker.id + (self._iterations << 64))
+            workers, mine = worker.num_workers, worker.id
         for turn in itertools.cycle(range(workers)):
             if turn == mine:
                 yield sampler.sample(self._batch_size)

@@ -23,9 +23,11 @@ def prefetch(
     device: "str | torch.device | None" = None,
     depth: int = 2,
     limiter: RateLimiter | None = None,
+    timeout: float | None = None,
 ) -> Generator[Batch, None, None]:
     """Endless batches, of which a thread keeps `depth` ready. Its errors are raised here, and it stops when the
     iterator is closed or dropped. With a `device` they are tensors; for CUDA they go through pinned memory.
+    `timeout` bounds each wait for the `limiter`.
     """
     size, depth = whole_number(batch_size, "batch_size"), whole_number(depth, "depth", most=1024)
     if limiter is not None and limiter._batch != size:
@@ -44,7 +46,7 @@ def prefetch(
             coming: deque[Future[Batch]] = deque()
             while True:
                 if limiter is not None and not coming:
-                    limiter.wait_to_sample()
+                    limiter.wait_to_sample(timeout)
                     coming.append(pool.submit(prepare))
                 while len(coming) <= depth and (limiter is None or limiter._claim_batch()):
                     coming.append(pool.submit(prepare))

@@ -52,6 +52,7 @@ class Gate:
     def __init__(self, where: Where | None, ended_only: bool, derivations: Derivations, frozen: bool) -> None:
         self._where, self._derivations, self._frozen = where, derivations, frozen
         self._ended_only = ended_only or bool(derivations.names)
+        self.is_selective = where is not None or bool(derivations.names)  # most episodes do end
         self.verdicts = np.zeros(1024, np.uint8)
         self._state: State | None = None
         self._open: set[int] = set()
@@ -74,7 +75,10 @@ class Gate:
         if (self._open or self._underived) and (recheck or time.monotonic() > self._recheck_at):
             unfinished = Summary(view, np.array(sorted(self._open), np.int64))
             still_open = unfinished.ids[np.array(unfinished.endings(), str) == "open"]
-            self._judge(view, np.array(sorted(self._underived | self._open - set(still_open.tolist())), int), flipped)
+            self._judge(view, np.array(sorted(self._open - set(still_open.tolist())), np.int64), flipped)
+            waiting = Summary(view, np.array(sorted(self._underived), np.int64))
+            self._underived.clear()
+            self._conclude(waiting, np.ones(len(waiting.ids), bool), flipped)
             self._recheck_at = time.monotonic() + RECHECK_SECONDS
 
     def _make_room(self, state: State, first_new: int) -> None:
@@ -92,12 +96,15 @@ class Gate:
             accepted = np.isin(endings, ("terminated", "truncated")) | (not self._ended_only)
             if self._where is not None:
                 accepted &= np.array([bool(self._where(info)) for info in summary.infos(frozen=self._frozen)], bool)
-            derived = self._derivations.complete(summary, accepted)
-
             self._open.difference_update(group.tolist())
             self._underived.difference_update(group.tolist())
             self._open.update(summary.ids[endings == "open"].tolist() if self._where else ())
-            self._underived.update(summary.ids[accepted & ~derived].tolist())
-            places = summary.ids & (len(self.verdicts) - 1)
-            flipped.append(summary.ids[(self.verdicts[places] == ACCEPTED) != derived])
-            self.verdicts[places] = np.where(derived, ACCEPTED, REFUSED)
+            self._conclude(summary, accepted, flipped)
+
+    def _conclude(self, summary: Summary, accepted: np.ndarray, flipped: list[np.ndarray]) -> None:
+        self._underived.update(summary.ids[accepted].tolist())
+        ready = self._derivations.complete(summary, accepted)
+        self._underived.difference_update(summary.ids[ready].tolist())
+        places = summary.ids & (len(self.verdicts) - 1)
+        flipped.append(summary.ids[(self.verdicts[places] == ACCEPTED) != ready])
+        self.verdicts[places] = np.where(ready, ACCEPTED, REFUSED)

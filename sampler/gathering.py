@@ -99,7 +99,9 @@ class Gatherer:
         lead, count, steps = steps.shape, steps.size, steps.ravel()
         self.check_size(count)
         if pager.is_cold:
-            self._hint(view, steps, pager)
+            pager.hint(view, at.REWARDS, steps)
+            for _, field in self._of_step:
+                pager.hint_columns(view, field.columns, steps)
         rewards, slot = (table, at.REWARDS) if self._reward is None else (derived[self._reward].table, 0)
         rows, places = np.empty((3, count), np.int64), np.empty((3, count), np.int64)
         numbers, flags = np.empty((3, count), np.float32), np.empty((4, count), bool)
@@ -108,7 +110,7 @@ class Gatherer:
 
         batch = Batch()
         if self._observed:
-            self._add_observations(batch, view, rows[self._which_obs].ravel(), lead)
+            self._add_observations(batch, view, rows[self._which_obs].ravel(), lead, pager)
         for key, field in self._of_step:
             batch[key] = field.read(view, steps, lead)
         if shape.has_time:
@@ -125,7 +127,7 @@ class Gatherer:
         for name in self._derived:
             batch[name] = take(derived[name].table, 0, derived[name].array, steps, lead)
 
-        batch.position, batch._burn_in = view.state.added, shape.burn_in
+        batch.position, batch._burn_in, batch._stores = view.state.added, shape.burn_in, (self._schema.uuid,)
         if self.is_narrowed:
             batch._narrow(self.keys)
         return batch
@@ -147,12 +149,16 @@ class Gatherer:
         shaping.spread(table, view.words, anchors, shape.burn_in, shape.stride, steps)
         return steps
 
-    def _add_observations(self, batch: Batch, view: View, rows: np.ndarray, lead: tuple[int, ...]) -> None:
+    def _add_observations(
+        self, batch: Batch, view: View, rows: np.ndarray, lead: tuple[int, ...], pager: Pager
+    ) -> None:
         """Both kinds are read at once, so that a frame which they share is decoded once."""
         if self.shape.frames > 1:
             frames = np.empty((len(rows), self.shape.frames), np.int64)
             shaping.stack(view.chunks.table, view.words, rows, frames)
             rows, lead = frames.ravel(), (*lead, self.shape.frames)
+        if pager.is_cold:
+            pager.hint_columns(view, self._obs.columns, rows)
         parts = self._obs.parts(view, rows, (len(self._observed), *lead))
         for k, key in enumerate(self._observed):
             batch[key] = self._obs.nest([part[k] for part in parts])
@@ -167,12 +173,3 @@ class Gatherer:
         else:
             rewards = take(derived[self._reward].table, 0, derived[self._reward].array, rows, lead)
         batch["prev_reward"] = rewards.astype(np.float32, copy=False)
-
-    def _hint(self, view: View, steps: np.ndarray, pager: Pager) -> None:
-        pager.hint(view, at.REWARDS, steps)
-        for column in (column for _, field in self._of_step for column in field.columns):
-            pager.hint(view, column.slot, steps)
-        steps = steps[steps != at.NO_ROW]
-        rows = np.concatenate([steps, view.chunks.take(at.INDEX, steps)[:, at.PREV]])
-        for column in self._obs.columns if self._observed else ():
-            pager.hint(view, column.slot, rows)

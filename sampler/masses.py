@@ -45,6 +45,8 @@ class Masses:
             return
         self.tree = Tree.open(self.path)
         if self.tree.numbers[file.ALPHA] != self._alpha:
+            if not self._alpha:
+                raise InvalidError(f"an alpha of 0 would erase the priorities in {self.path}; use another name")
             self.tree = self.tree.rewritten(self.tree.size, self._alpha, 0, self.path)
         self._closed_with, self.tree.header[file.CLOSED_WITH] = int(self.tree.header[file.CLOSED_WITH]), 0
         self._flush(8 * file.HEADER_WORDS)
@@ -154,6 +156,8 @@ class Masses:
         return {"size": self.tree.size, "store": self._log.schema.uuid, "leaves": base64.b64encode(words.data).decode()}
 
     def load(self, state: dict[str, Any]) -> None:
+        if self.path is not None and "leaves" in state:
+            raise InvalidError("this state has priorities of its own; load it into a Prioritized without a name")
         if self.path is not None or not state:
             return
         size = state["size"]

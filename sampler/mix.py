@@ -46,6 +46,15 @@ class Mix:
     have, source by source, and `batch["source"]` indexes `names`.
     """
 
+    __slots__ = (
+        "__weakref__",
+        "_keys",
+        "_lock",
+        "_owed",
+        "_samplers",
+        "_weights",
+    )  # so that `mix.beta = 1` is an error
+
     def __init__(self, sources: Mapping[str, tuple[Sampler, float]]) -> None:
         if not isinstance(sources, Mapping) or not sources:
             raise InvalidError("Mix takes a dict of {name: (sampler, weight)} with at least one entry")
@@ -110,6 +119,7 @@ class Mix:
         with self._lock:
             shares = self._counts(batch_size)
             batch = join([sampler.sample(count) for _, sampler, count in shares], self._keys)
+        batch._stores = tuple(sampler._uuid for sampler in self._samplers.values())
         batch["source"] = np.array([k for k, _, _ in shares]).repeat([count for _, _, count in shares])
         return batch
 

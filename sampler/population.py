@@ -20,7 +20,7 @@ class Population:
         self.verdicts = NO_VERDICTS
         self.masses: Masses | None = None
         self.newest: int | None = None  # only so many of the latest steps count
-        self.pager = Pager(sum(column.fixed.width for column in log.schema.columns) + 56)
+        self.pager = Pager(log.schema)
         self._floor_state: State | None = None
         self._flipped: list[np.ndarray] = []
 
@@ -41,7 +41,7 @@ class Population:
         old, state, floor = self._floor_state, view.state, int(self.rule[FLOOR])
         if old is not None and old.epoch == state.epoch and floor > state.tail and state.added - old.added < newest:
             floor = seek(view.chunks.table, view.words, floor, state.added - old.added)
-        elif newest < state.head - state.tail:
+        elif newest < (state.held if state.deleted_below <= state.tail else state.head - state.tail):
             floor = seek(view.chunks.table, view.words, state.head, -newest)
         else:
             floor = state.tail
@@ -49,7 +49,8 @@ class Population:
 
     def scarce(self, view: View) -> Masses | None:
         """A tree of equal masses, if a filter or deletions may have left too few rows to find by chance."""
-        if self._gate is None and view.state.head - view.state.tail <= _SPARSE * view.state.held + 1024:
+        filtered = self._gate is not None and self._gate.is_selective
+        if not filtered and view.state.head - view.state.tail <= _SPARSE * view.state.held + 1024:
             return None
         if self.masses is None:
             self.masses = Masses(self.log, self.rule, 0.0)

@@ -17,7 +17,7 @@ from replaystore.sampler.hindsight import Hindsight, Relabeller
 from replaystore.sampler.passes import one_pass
 from replaystore.sampler.population import Population, every_anchor
 from replaystore.sampler.selections import Prioritized, Selection, Uniform
-from replaystore.sampler.updates import ids_and_errors
+from replaystore.sampler.updates import ids_and_errors, own_rows
 from replaystore.sampler.waiting import wait_until
 from replaystore.sampler.windows import Transitions, Window
 from replaystore.store import Episode, Store
@@ -40,6 +40,8 @@ class Sampler:
     the batch. `derived` maps names to functions of a whole episode, whose results become columns of the store; with
     None for a function, a column that somebody else computes is read. `reward` names one to use as the reward.
     """
+
+    _uuid: str | None = None
 
     def __init__(
         self,
@@ -74,7 +76,8 @@ class Sampler:
         gate = Gate(where, whole, self._derivations, log.frozen is not None) if gated else None
         self._population = Population(log, shape.stride, shape.history, gate)
         self._draws = selection._start(self._population)
-        self._lock, self._closed = threading.RLock(), False
+        self._lock, self._closed, self._uuid = threading.RLock(), False, store.uuid
+        log.dependents.add(self)
 
     @property
     def store(self) -> Store:
@@ -88,9 +91,20 @@ class Sampler:
     def window(self) -> Window:
         return self._window
 
+    @property
+    def beta(self) -> float:
+        """That of a `Prioritized` selection. It can be changed between batches."""
+        return self._selection.beta  # type: ignore[union-attr]
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        if not isinstance(self._selection, Prioritized):
+            raise InvalidError(f"only Prioritized has a beta, and this sampler's selection is {self._selection}")
+        self._selection.beta = beta
+
     def _look(self, *, recheck: bool = False) -> View:
         if self._closed:
-            raise StateError("this sampler is closed; make a new one")
+            raise StateError("this sampler is closed, or its store is; make a new one")
         return self._population.look(recheck=recheck)
 
     def _can_draw(self, *, recheck: bool = False) -> bool:
@@ -148,7 +162,10 @@ class Sampler:
         Evicted ids are ignored, and of an id that comes twice the last error counts. Sequences may have an error for
         each step. With another selection than `Prioritized`, this only checks its arguments.
         """
-        self._update(*ids_and_errors(batch, errors, self._gatherer.shape))
+        ids, errors = ids_and_errors(batch, errors, self._gatherer.shape)
+        if (own := own_rows(batch, self._uuid)) is not None:
+            ids, errors = ids[own], errors[own]
+        self._update(ids, errors)
 
     def _update(self, ids: np.ndarray, errors: np.ndarray) -> None:
         with self._lock:
@@ -182,6 +199,8 @@ class Sampler:
         least = whole_number(min_transitions, "min_transitions", 0)
         if least > (self._store.capacity or least):
             raise InvalidError(f"{self._store.path} never holds {least:,}: its capacity is {self._store.capacity:,}")
+        if self._store._log.frozen is not None and (len(self._store) < least or not self._can_draw()):
+            raise EmptyError(f"a snapshot never changes, and this one has {len(self._store):,} transitions")
         if not wait_until(lambda: len(self._store) >= least and self._can_draw(recheck=True), timeout):
             held = len(self._store)
             reason = (
@@ -226,7 +245,7 @@ class Sampler:
     __setstate__ = load_state_dict
 
     def close(self) -> None:
-        """Give up the name of its priorities. Never needed to keep them."""
+        """Give up the name of its priorities, as closing the store does. Never needed to keep them."""
         with self._lock:
             if not self._closed:
                 self._closed = True

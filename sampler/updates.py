@@ -22,11 +22,10 @@ def ids_and_errors(batch: Any, errors: Any, shape: Shape) -> tuple[np.ndarray, n
         raise InvalidError(f"errors must be an array of numbers: {error}") from None
     if ids.ndim != 1 or (ids.dtype.kind not in "iu" and ids.size):
         raise InvalidError("update_priorities takes a batch that has its 'id', or those ids as they came")
-    if errors.ndim == 2 and len(errors) == len(ids) and errors.shape[1]:
-        if shape.has_time:
-            errors = _of_sequences(errors, find(batch, "mask") if is_batch else None, shape)
-        elif errors.shape[1] == 1:
-            errors = errors[:, 0]
+    if errors.shape == (len(ids), 1):
+        errors = errors[:, 0]
+    if shape.has_time and errors.shape[:1] == ids.shape and errors.ndim <= 2 and errors.size:
+        errors = _of_sequences(errors.reshape(len(ids), -1), batch if is_batch else {}, shape)
     if errors.shape != ids.shape:
         raise InvalidError(f"errors must have one entry for each of the {len(ids)} windows, not shape {errors.shape}")
     if (place := first_not_finite(errors := np.ascontiguousarray(errors))) >= 0:
@@ -34,17 +33,41 @@ def ids_and_errors(batch: Any, errors: Any, shape: Shape) -> tuple[np.ndarray, n
     return ids.astype(np.int64), errors
 
 
-def _of_sequences(errors: np.ndarray, mask: Any, shape: Shape) -> np.ndarray:
-    """Mix the maximum and the mean over the steps that are learned from: neither burn-in nor padding."""
+def _of_sequences(errors: np.ndarray, batch: Mapping[str, Any], shape: Shape) -> np.ndarray:
+    """Mix the maximum and the mean over the steps that are learned from: neither burn-in nor padding.
+
+    The chunks that one window was split into count together.
+    """
     if errors.shape[1] == 1:
-        return errors[:, 0]
-    if mask is None:
+        mask = np.ones(errors.shape, bool)
+    elif find(batch, "mask") is None:
         raise InvalidError("errors for each step need the batch's 'mask'; pass the batch rather than its ids")
-    mask = as_numpy(mask).astype(bool)[:, shape.burn_in :]
+    else:
+        mask = as_numpy(find(batch, "mask")).astype(bool)[:, shape.burn_in :]
     if errors.shape[1] not in (mask.shape[1], mask.shape[1] + shape.burn_in):
         raise InvalidError(
             f"errors must have one entry for each sequence, or for each of its {mask.shape[1]} steps, with or "
             f"without the burn-in, not shape {errors.shape}"
         )
     sizes = np.where(mask, np.abs(errors[:, -mask.shape[1] :]), 0)
-    return MAXIMUM_SHARE * sizes.max(axis=1) + (1 - MAXIMUM_SHARE) * sizes.sum(axis=1) / mask.sum(axis=1)
+    largest, sums, counts = sizes.max(axis=1), sizes.sum(axis=1), mask.sum(axis=1)
+    if (windows := getattr(batch, "_unlisted", {}).get("window")) is not None:
+        of_windows = np.zeros((windows := as_numpy(windows)).max(initial=0) + 1)
+        with np.errstate(invalid="ignore"):
+            np.maximum.at(of_windows, windows, largest)
+        largest, sums, counts = (
+            a[windows] for a in (of_windows, np.bincount(windows, sums), np.bincount(windows, counts))
+        )
+    return largest + (1 - MAXIMUM_SHARE) * (sums / counts - largest) if np.isfinite(largest).all() else largest
+
+
+def own_rows(batch: Any, store: str | None) -> np.ndarray | None:
+    """Which rows of a mixed batch are from this store, or None for all. An id means something only in its own."""
+    stores = getattr(batch, "_stores", ())
+    if stores and store and store not in stores:
+        raise InvalidError("this batch is from another store; give it to the sampler or Mix that drew it")
+    if not isinstance(batch, (dict, Mapping)) or "source" not in batch:
+        return None
+    if not stores or store is None:
+        raise InvalidError("this batch is from a Mix; call update_priorities on that")
+    return np.array([other == store for other in stores])[as_numpy(batch["source"])]

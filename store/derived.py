@@ -18,9 +18,9 @@ import numpy as np
 from replaystore.store import layout as at
 from replaystore.store import metadata
 from replaystore.store.checksums import LOW, _add_bytes, _add_word
-from replaystore.store.chunks import Chunks, allocate, chunk_path, is_whole
+from replaystore.store.chunks import Chunks, allocate, is_whole
 from replaystore.store.episodes import Episode, Summary, with_steps
-from replaystore.store.errors import BusyError, InvalidError, UnknownError
+from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownError
 from replaystore.store.files import disk_errors, sync_folder
 from replaystore.store.links import previous_row
 from replaystore.store.locks import FileLock
@@ -76,7 +76,7 @@ def _folders(root: Path, name: str) -> list[Path]:
 
 
 def _users(log: Log, name: str) -> FileLock:
-    return FileLock(log.control / f"{file_name(name, 'a derived column')}.derived-users")
+    return FileLock(log.control / f"{file_name(name, 'a derived column')}.derived-users", create=not log.readonly)
 
 
 class DerivedColumn:
@@ -85,13 +85,14 @@ class DerivedColumn:
     def __init__(self, log: Log, name: str, function: Function | None, is_reward: bool) -> None:
         self._log, self.name, self.function, self._is_reward = log, name, function, is_reward
         self._folders = _folders(log.root, name)
+        self.is_compared = function is None or not self._folders[VALUES].exists()
         self._access = Access.PRIVATE if log.readonly else Access.WRITE
         self._arrays: list[Array] = []
         self._chunks: dict[tuple[int, int], np.ndarray] = {}
         self._mapped: tuple[range, Mapped] | None = None
         self._users = _users(log, name)
         with disk_errors(log.root):
-            if not log.readonly and not self._users.acquire(COMMIT_TIMEOUT, shared=True):
+            if (not log.readonly or self._users.path.exists()) and not self._users.acquire(COMMIT_TIMEOUT, shared=True):
                 raise BusyError(f"the derived column {name!r} of {log.root} is being dropped; try again")
         self._find()
 
@@ -144,7 +145,8 @@ class DerivedColumn:
                 blank = np.zeros(array.chunk_bytes, np.uint8)
                 for chunk in span:
                     if (slot, chunk) not in self._chunks and self._arrays and is_whole(self._log.root, array, chunk):
-                        self._chunks[slot, chunk] = files.mapped(slot, chunk)[1]
+                        with contextlib.suppress(DamagedError):  # evicted this instant
+                            self._chunks[slot, chunk] = files.mapped(slot, chunk)[1]
                     kept[slot, chunk] = self._chunks.get((slot, chunk), blank)
                 first = 1 + 2 * at.HEADER_WORDS + len(addresses) - span.start
                 headers += [first, array.shift, array.width, span.start << array.shift, span.stop << array.shift]
@@ -165,6 +167,11 @@ class DerivedColumn:
         if not self._arrays:
             self._create(values.shape[1:], values.dtype)
         array = self._arrays[VALUES]
+        if values.dtype.kind == "f" != array.dtype.kind and (values % 1).any():
+            raise InvalidError(
+                f"derived[{self.name!r}] gave fractions for episode {episode.id}, but {array.dtype} at first; always "
+                f"return floats, and call store.drop_derived({self.name!r})"
+            )
         values = cast(values, (len(rows), *array.shape), array.dtype, f"derived[{self.name!r}] of episode {episode.id}")
         with self._turn():
             self._allocate(view, np.unique(rows >> array.shift).tolist())
@@ -172,6 +179,19 @@ class DerivedColumn:
             _keep_complete(view.chunks.table, view.words, table, rows[-1:], whole)
             if not whole[0]:  # or another process was quicker, and its values may be in use
                 _write(view.chunks.table, table, rows, np.array(values, order="C").reshape(-1).view(np.uint8))
+
+    def compare(self, view: View, episode: Episode, rows: np.ndarray) -> None:
+        """Functions aren't stored, so only their results can show that one has changed."""
+        assert self.function is not None
+        self.is_compared, array, chunks = True, self._arrays[VALUES], self.mapped(view).chunks
+        rows, values = rows[:1000], self._per_step(self.function(episode), episode)[:1000]
+        stored = np.array([chunks[VALUES, row >> array.shift][row % array.chunk_rows] for row in rows.tolist()])
+        if stored.shape != values.shape or not np.allclose(stored, values, 1e-3, 1e-5, equal_nan=True):
+            logger.warning(
+                f"derived[{self.name!r}] now gives other values for episode {episode.id} than {self._log.root} has, "
+                "and those stay in use. If the function has changed, give it a new name, or call "
+                f"store.drop_derived({self.name!r})."
+            )
 
     def _per_step(self, result: Any, episode: Episode) -> np.ndarray:
         label = f"derived[{self.name!r}]"
@@ -186,8 +206,7 @@ class DerivedColumn:
                 f"{label} returned shape {values.shape} for the {episode.length} steps of episode {episode.id}; return "
                 "one number, or an array with an entry for each step (np.broadcast_to repeats a vector)"
             )
-        # Python's integers too, since max(0, x) is one in some episodes and a float in others.
-        if values.dtype.kind == "f" or self._is_reward or (type(result) in (int, list) and values.dtype.kind == "i"):
+        if values.dtype.kind == "f" or self._is_reward:
             values = values.astype(np.float32)
         return values if values.ndim else np.full(episode.length, values)
 
@@ -205,9 +224,10 @@ class DerivedColumn:
                 self._mapped = None
                 if not self._log.readonly and not is_whole(self._log.root, array, chunk):
                     allocate(self._log.root, array, chunk)
-                if not chunk_path(self._log.root, array, chunk).exists():  # read-only, or evicted this instant
-                    self._chunks[slot, chunk] = np.zeros(array.chunk_bytes, np.uint8)
-        self.mapped(view)
+                self.mapped(view)
+                if (slot, chunk) not in self._chunks:  # read-only, or evicted this instant
+                    self._chunks[slot, chunk] = np.zeros((array.chunk_rows, *array.shape), array.dtype)
+                    self._mapped = None
 
     def close(self) -> None:
         self._users.close()
@@ -241,6 +261,11 @@ class Derivations:
         done = np.array([column.complete(view, last_rows, wanted) for column in self._columns])
         computable = np.array([[column.function is not None] for column in self._columns])
         due = computable & ~done & wanted & (summary.first_steps == 0)
+        for column, whole in zip(self._columns, done & (summary.first_steps == 0), strict=True):
+            if not column.is_compared and whole.any():
+                last = Summary(view, summary.ids[whole][-1:])
+                rows = last.rows(0)
+                column.compare(view, with_steps(view, self._log.schema, last.infos(frozen=True)[0], rows), rows[1:])
         if due.any():
             infos, noted = summary.infos(frozen=True), time.monotonic()
             for place in np.flatnonzero(due.any(axis=0)).tolist():

@@ -112,7 +112,8 @@ class Summary:
         if len(positions) < 64:
             return [self.view.note(position)[1] for position in positions.tolist()]
         start = max(int(positions.min()), self.view.state.note_tail)
-        words = self.view.chunks.read(at.NOTES, start, self.view.state.note_head)
+        last = int(positions.max())
+        words = self.view.chunks.read(at.NOTES, start, last + at.NOTE_WORDS + (len(self.view.note(last)[1]) + 7) // 8)
         places = positions - start
         if (places < 0).any() or (places + at.NOTE_WORDS > len(words)).any():
             raise self.view.damaged("the table of episodes")

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from replaystore.store import layout as at
 from replaystore.store import snapshots
@@ -43,6 +43,7 @@ class Log:
         self._live_path = self.control / "live"
         with disk_errors(root):
             self.shared = self.live = Live.mapped(self._live_path, Access.READ if readonly else Access.WRITE)
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # samplers, to be closed with the store
         self._generation = 0
         self._view: View | None = None
         self._latest: tuple[Chunks | None, tuple[int, ...]] = (None, ())  # one attribute, as threads race for it

@@ -317,6 +317,8 @@ class Store:
                 self._writing.stop(wait=True)
             if log.attached and log.is_in_place():
                 syncing.sync_and_leave(log)
+            for dependent in list(log.dependents):
+                dependent.close()
         except DiskError as error:
             if error.errno not in FULL:  # with no room for Zarr's metadata, the steps are safe all the same
                 raise

@@ -85,7 +85,10 @@ def test_draws_are_exactly_the_models_windows(pair, selection, window, options):
         assert set(places(sampler.sample(3000), window)) == set(expected(sampler.selection))
         batch = sampler.sample(16)
         found = both.model.check(batch, window, **how)
-        assert [both.ids.get(id, place) for id, place in zip(batch["id"].tolist(), found, strict=True)] == found
+        ids = dict(zip(expected(), sampler.all()["id"].tolist(), strict=True))
+        assert batch["id"].tolist() == [ids[place] for place in found]
+        assert len(set(ids.values())) == len(ids)
+        assert all(ids.get(place, id) == id for id, place in both.ids.items())
         sampler.update_priorities(batch, rng.uniform(0.5, 1, 16))
 
         mixed = mix.sample(8)

@@ -29,13 +29,14 @@ def test_old_episodes_and_those_that_end_later_are_filled_in_once(counting):
     writer.end("truncated")
     assert sampler.all()["to_go"].tolist() == [6, 5, 3, 30, 20]
     assert Sampler(Store(store.path), derived=counted(calls)).all()["to_go"].tolist() == [6, 5, 3, 30, 20]
-    assert calls == [0, 1]
+    assert calls == [0, 1, 1]  # the last only checks that the function is unchanged
 
 
 def test_numbers_vectors_and_integers_keep_their_meaning(counting):
     derived = {
-        "Clipped/best": lambda episode: max(0, episode.total_reward),
+        "Clipped/best": lambda episode: max(0.0, episode.total_reward),
         "steps": lambda episode: np.stack([np.arange(episode.length)] * 2, axis=1),
+        "task": lambda episode: 123456789 + episode.id,
         "won": lambda episode: episode.total_reward > 0,
     }
     store = counting([-1], [0.25, 0.25])
@@ -43,6 +44,7 @@ def test_numbers_vectors_and_integers_keep_their_meaning(counting):
     np.testing.assert_array_equal(batch["Clipped/best"], np.array([0, 0.5, 0.5], np.float32), strict=True)
     np.testing.assert_array_equal(batch["steps"], np.array([[0, 0], [0, 0], [1, 1]]), strict=True)
     np.testing.assert_array_equal(batch["won"], np.array([False, True, True]), strict=True)
+    assert batch["task"].tolist() == [123456789, 123456790, 123456790]
     assert store.derived_columns() == sorted(derived)
 
 
@@ -92,7 +94,7 @@ def test_work_resumes_after_a_kill_and_a_damaged_value_is_computed_again(countin
     assert process.exitcode == -signal.SIGKILL
     np.memmap(store.path / "derived.to_go" / "c.0", np.float32)[4] = 99
     assert Sampler(store, derived=counted(calls)).all()["to_go"].tolist() == [2, 1] * 5
-    assert calls == [1, 3, 4]
+    assert calls == [2, 1, 3, 4]  # the first only checks that the function is unchanged
 
 
 def test_stock_zarr_reads_a_column_and_eviction_frees_it(counting):
@@ -106,6 +108,13 @@ def test_stock_zarr_reads_a_column_and_eviction_frees_it(counting):
     head = group.attrs["replaystore"]["head"]
     assert group["derived.to_go"][head - 50 : head].tolist() == list(range(50, 0, -1))
     assert [path.name for path in store.path.glob("derived.to_go/c.*")] == ["c.4"]
+
+
+def test_a_changed_function_is_noticed(counting, caplog):
+    store = counting([1, 2])
+    for function, warnings in [(to_go, 0), (to_go, 0), (lambda episode: episode.rewards, 1)]:
+        assert Sampler(store, derived={"x": function}).all()["x"].tolist() == [3, 2]
+        assert caplog.text.count("drop_derived('x')") == warnings
 
 
 def test_a_dropped_column_is_computed_anew(counting):
@@ -125,6 +134,7 @@ def test_a_dropped_column_is_computed_anew(counting):
     [
         ({"derived": {"reward": to_go}}, "have a key 'reward' already"),
         ({"derived": {"x": 3}}, "must be a function"),
+        ({"derived": {"x": lambda episode: max(0, episode.id - 0.5)}}, "always return floats"),
         ({"derived": ["x"]}, "must be a dict"),
         ({"reward": "x"}, "must name one of the derived columns"),
         ({"derived": {"x": lambda episode: None}}, "must return a number"),

@@ -51,7 +51,8 @@ def test_prefetch_raises_the_samplers_error(counting):
 def test_a_loaders_workers_share_out_one_epoch(counting, workers, start):
     store = counting(range(60), [-1])
     mix = Mix({"a": (Sampler(store, Epochs(), where=lambda episode: episode.id == 0, seed=0), 1)})
-    loader = DataLoader(as_dataset(mix, 10), batch_size=None, num_workers=workers, multiprocessing_context=start)
+    options = {"num_workers": workers, "multiprocessing_context": start, "persistent_workers": start == "fork"}
+    loader = DataLoader(as_dataset(mix, 10), batch_size=None, **options)
     rounds = 1 if start == "spawn" else 2
     epochs = [torch.cat([batch["reward"] for batch in itertools.islice(loader, 6)]).tolist() for _ in range(rounds)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(60))] * rounds
@@ -59,9 +60,10 @@ def test_a_loaders_workers_share_out_one_epoch(counting, workers, start):
 
 
 def test_priorities_are_refused_in_worker_processes(counting):
-    loader = DataLoader(as_dataset(Sampler(counting([0]), Prioritized()), 1), batch_size=None, num_workers=1)
+    batches = iter(DataLoader(as_dataset(Sampler(counting([0]), Prioritized()), 1), batch_size=None, num_workers=1))
     with pytest.raises(InvalidError, match="use num_workers=0"):
-        next(iter(loader))
+        next(batches)
+    batches._shutdown_workers()
 
 
 def test_wait_returns_once_there_is_enough_and_times_out_otherwise(counting):
@@ -118,6 +120,15 @@ def test_the_ratio_holds_across_processes(counting):
     for process in writers:
         process.join()
     assert store.num_added == 420
+
+
+def test_prefetch_gives_up_on_writers_that_have_stopped(counting):
+    store = counting([0])
+    limiter = RateLimiter(store, 1, batch_size=4, tolerance=8)
+    batches = prefetch(Sampler(store), 4, limiter=limiter, timeout=0.01)
+    assert len(next(batches)["t"]) == len(next(batches)["t"]) == 4
+    with pytest.raises(BusyError, match="too few steps"):
+        next(batches)
 
 
 def test_settings_that_would_deadlock_or_disagree_are_refused(counting):

@@ -36,7 +36,9 @@ def test_every_codec_gives_the_same_padded_sequences_past_capacity(tmp_path, cod
     obs = {"camera": rng.integers(0, 256, (1201, 32, 32, 3), np.uint8), "depth": rng.random((1201, 8, 8), np.float32)}
     with Store(tmp_path / "s", space, spaces.Discrete(2), capacity=300, codecs={"obs": codec}) as store:
         store.append_episode(obs, np.zeros(1200, int), np.zeros(1200))
-        batch = Sampler(store, window=Sequences(7, stride=7, frame_stack=2)).all()
+        sampler = Sampler(store, window=Sequences(7, stride=7, frame_stack=2))
+        sampler._population.pager.is_cold = True  # paging hints must change nothing
+        batch = sampler.all()
     mask, t = batch["mask"], batch["t"][batch["mask"]]
     assert t.tolist() == list(range(903, 1200))
     for key, frames in obs.items():

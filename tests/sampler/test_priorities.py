@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from replaystore.sampler import Prioritized, Sampler, Sequences, Transitions
+from replaystore.sampler import Mix, Prioritized, Sampler, Sequences, Transitions
 from replaystore.store import BusyError, DamagedError, EmptyError, InvalidError, ReadOnlyError, StateError, Store
 from replaystore.store import priorities as file
 from tests.sampler.conftest import add
@@ -28,7 +28,7 @@ def test_draws_and_weights_follow_the_priorities(counting):
     assert stats.chisquare(np.bincount(drawn, minlength=3000), law * 400_000).pvalue > 1e-3
     weights = (3000 * law) ** -0.5
     np.testing.assert_allclose(batch["weight"], weights[drawn] / weights.max(), rtol=1e-5)
-    sampler.selection.beta = 0
+    sampler.beta = 0
     assert (sampler.sample(100)["weight"] == 1).all()
 
 
@@ -56,7 +56,9 @@ def test_the_tree_does_not_drift(counting):
     for _ in range(2000):
         sampler.update_priorities(rng.choice(ids, 500), 10 ** rng.uniform(-8, 8, 500))
     sampler.update_priorities(ids[-1:], [1e-8])
-    store.resize(1)
+    for capacity in range(991, 0, -10):  # a few at a time, as evicting many at once rebuilds the tree
+        store.resize(capacity)
+        sampler.sample(1)
     batch = sampler.sample(1000)
     assert (set(batch["id"]), set(batch["weight"])) == ({ids[-1]}, {1})
     assert sampler._population.masses.tree.total == 1e-8
@@ -111,6 +113,32 @@ def test_sequences_mix_the_maximum_and_mean_of_the_steps_learned_from(counting):
         sampler.update_priorities(sampler.all(), [1, 1])
 
 
+def test_the_chunks_of_a_window_count_together(counting):
+    store = counting([0] * 4, [0] * 3)
+    sampler = Sampler(store, Prioritized("p", eps=0), Sequences(4, stride=4))
+    sampler.update_priorities(sampler.all().split(2), [[8, 4], [2, 2], [1, 1], [4, 100]])
+    assert stored(store) == pytest.approx([0.9 * 8 + 0.1 * 4, 0.9 * 4 + 0.1 * 2])
+
+
+def test_ids_of_another_store_change_nothing(counting):
+    store, other = counting([0]), Sampler(counting([0]))
+    sampler = Sampler(store, Prioritized("p", eps=0))
+    batch = Mix({"ours": (sampler, 1), "other": (other, 1)}).sample(2)
+    sampler.update_priorities(batch, [3, 1000])
+    for foreign, message in [(other.sample(2), "another store"), (dict(batch), "from a Mix")]:
+        with pytest.raises(InvalidError, match=message):
+            sampler.update_priorities(foreign, [1000, 1000])
+    assert stored(store) == pytest.approx([3])
+
+
+def test_priorities_are_not_dropped_without_a_word(counting):
+    store = counting([0])
+    with Sampler(store, Prioritized("p")) as sampler, pytest.raises(InvalidError, match="without a name"):
+        sampler.load_state_dict(Sampler(store, Prioritized()).state_dict())
+    with pytest.raises(InvalidError, match="would erase"):
+        Sampler(store, Prioritized("p", alpha=0))
+
+
 def test_tensors_are_taken_as_they_come(counting):
     store = counting([0, 0])
     sampler = Sampler(store, Prioritized("p", eps=0))
@@ -145,7 +173,10 @@ def test_one_live_sampler_owns_a_name(counting):
     with pytest.raises(InvalidError, match="only one may own"):
         pickle.dumps(first)
     del first
-    assert Sampler(store, Prioritized("p")).sample(1)["t"] == 0
+    second = Sampler(store, Prioritized("p"))
+    assert second.sample(1)["t"] == 0
+    store.close()
+    assert Sampler(Store(store.path), Prioritized("p")).sample(1)["t"] == 0
 
 
 def test_a_forked_child_cannot_write_its_parents_priorities(counting):

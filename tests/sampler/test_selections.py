@@ -3,12 +3,25 @@ import multiprocessing
 import os
 import signal
 from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from replaystore.sampler import ByEpisode, Episodes, Epochs, Prioritized, Recent, Sampler, Sequences, Transitions, gate
+from replaystore.sampler import (
+    ByEpisode,
+    Episodes,
+    Epochs,
+    Prioritized,
+    Recent,
+    Sampler,
+    Sequences,
+    Transitions,
+    gate,
+    paging,
+)
 from replaystore.store import EmptyError, InvalidError, Store
 from tests.sampler.conftest import add
 
@@ -186,6 +199,33 @@ def test_a_snapshot_is_sampled_like_a_store(counting):
     sampler = Sampler(snapshot, Prioritized(), derived={"sum": lambda episode: episode.total_reward}, seed=0)
     batch = sampler.sample(50)
     assert (set(batch["reward"]), set(batch["sum"])) == ({1, 2}, {3})
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs /proc")
+def test_a_sampler_lets_go_of_evicted_chunks(counting):
+    store = counting([0] * 100, capacity=100)
+    sampler = Sampler(store, Prioritized(), derived={"length": lambda episode: episode.length})
+    for _ in range(60):
+        add(store, [0] * 100)
+        sampler.sample(1)
+    store.sync()
+    sampler.sample(1)
+    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(store.path) in line]
+    assert mapped
+    assert [line for line in mapped if line.endswith("(deleted)")] == []
+
+
+def test_pages_are_hinted_only_while_more_than_the_store_has_been_read(counting, monkeypatch):
+    monkeypatch.setattr(paging, "_WATCHED_BYTES", 0)
+    sampler, states = Sampler(counting([0], capacity=9)), []
+    for read in (8, 8, 10**6, 8, 0):
+        usage = iter([0, read])
+        monkeypatch.setattr(
+            paging.resource, "getrusage", lambda who, usage=usage: SimpleNamespace(ru_inblock=next(usage))
+        )
+        sampler.sample(1)
+        states.append(sampler._population.pager.is_cold)
+    assert states == [False, False, True, True, False]
 
 
 @pytest.mark.parametrize("selection", [Recent(500), Prioritized()], ids=repr)
