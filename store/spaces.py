@@ -42,10 +42,10 @@ def leaves(space: Space, keys: tuple[Key, ...] = ()) -> list[Leaf]:
         raise InvalidError(
             f"{space!r} can't be stored; use Box, Discrete, MultiDiscrete, MultiBinary, or Dict and Tuple of those"
         )
-    dtype = np.dtype(space.dtype)
-    if dtype.itemsize > 8 or not dtype.isnative or 0 in space.shape:
+    dtype, shape = np.dtype(space.dtype), tuple(int(size) for size in space.shape or ())
+    if dtype.itemsize > 8 or not dtype.isnative or 0 in shape:
         raise InvalidError(f"{space!r} can't be stored: it needs at least one value, in a native type of up to 64 bits")
-    return [Leaf(keys, tuple(int(size) for size in space.shape), dtype)]
+    return [Leaf(keys, shape, dtype)]
 
 
 def flatten(space: Space, value: Any, label: str = "value") -> list[Any]:

@@ -134,7 +134,7 @@ def _check_derived(log: Log, state: State, folder: Path, report: Report) -> None
         content = np.hstack([np.ascontiguousarray(part).reshape(stop - start, -1).view(np.uint8) for part in covered])
         places = np.flatnonzero(found)
         expected = np.fromiter((max(zlib.crc32(content[place]), 1) for place in places), np.uint32, len(places))
-        wrong += np.count_nonzero((expected != found[places]) & (start + places >= log.state().tail))
+        wrong += int(((expected != found[places]) & (start + places >= log.state().tail)).sum())
     if wrong:
         finding = (
             f"{wrong:,} values of {folder} fail their checksums; none of them is used, and a sampler that has the "

@@ -154,7 +154,8 @@ def append_episode(
     flags = ending_flags(ending) | (0 if final_observation else at.NO_OBSERVATION)
     if not hasattr(rewards, "__len__") or getattr(rewards, "shape", None) == () or not (length := len(rewards)):
         raise InvalidError("rewards must have one entry for each step, and an episode needs at least one step")
-    first, values = [], []
+    first: list[np.ndarray] = []
+    values: list[np.ndarray] = []
     for part, column in zip(step_parts(schema, observations, actions, extras), schema.columns, strict=True):
         is_obs, array = len(values) < len(schema.obs), column.values
         part = _staged(folder, part, (length + (is_obs and final_observation), *array.shape), array.dtype, column.label)

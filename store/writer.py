@@ -83,7 +83,8 @@ class _Streams:
         self._end(np.array([lane]), status, tags)
 
     def _resume(self, lane: int, episode_id: int) -> None:
-        appender, restored = self._ready(), {}
+        appender = self._ready()
+        restored: dict[str, Any] = {}
 
         def compose(view: View) -> list[Note]:
             summary = summarise(view, [episode_id])
@@ -93,7 +94,7 @@ class _Streams:
                 raise StateError(f"episode {episode_id} {problem}, so it can't be continued; call reset() instead")
             restored.update(info=info, row=int(row[0]), reward=view.chunks.take(at.REWARDS, row)[0])
             restored["values"] = [view.values(column, row)[0] for column in self._schema.columns]
-            return [Note(info.id, appender.token, *summary.payloads())]
+            return [Note(info.id, appender.token, payload) for payload in summary.payloads()]
 
         self._store._log.read(compose)  # refuse before the lane's own episode is given up
         self._end(np.array([lane]), at.INTERRUPTED)

@@ -15,8 +15,8 @@ import pytest
 
 import replaystore.store
 
-_LIBRARY = os.path.dirname(os.path.dirname(replaystore.store.__file__))
-_TRACED = (os.path.join(_LIBRARY, "store"), os.path.join(_LIBRARY, "sampler"))
+_LIBRARY = os.path.dirname(replaystore.store.__file__)
+_WRITE_NOTHING = ("schema.py", "spaces.py", "values.py", "locks.py", "mapping.py", "view.py", "episodes.py")
 _TRACE_ME, _SINGLE_STEP = 0, 9
 _NO_PTRACE = 77
 
@@ -101,7 +101,8 @@ def _folder_state(folder):
 
 def _at_each_line(act, callback):
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(_TRACED):
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARY) or file.endswith(_WRITE_NOTHING) or frame.f_code.co_name.startswith("<"):
             return None
         if event in ("line", "return"):
             callback()

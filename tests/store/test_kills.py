@@ -134,10 +134,9 @@ def snapshot(store):
         (later_step, True),
         (long_episode, False),
         (sync, False),
-        (ending_by_hand, False),
         *(
             pytest.param(prepare, True, marks=pytest.mark.slow)
-            for prepare in (long_episode, close, shrinking, snapshot)
+            for prepare in (long_episode, ending_by_hand, close, shrinking, snapshot)
         ),
     ],
 )

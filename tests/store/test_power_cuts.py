@@ -103,7 +103,7 @@ def seen(store):
     return {**contents(store), "counts": [store.counter("run"), store.counter("other")]}
 
 
-@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
 def test_losing_any_unsynced_sectors(path, small_chunks, no_periodic_sync, monkeypatch, seed):
     rng, ids, durable = random.Random(seed), set(), [0]
     create(path, frames=seed % 2, capacity=None if seed % 4 == 2 else 25).close()
