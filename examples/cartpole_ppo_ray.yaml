@@ -16,7 +16,7 @@ gamma: 0.98
 lambda: 0.8
 lr: [[0, 1e-3], [100000, 0]]
 clip_param: [[0, 0.2], [100000, 0]]
-optimizer: {type: Adam, eps: 1e-5}
+optimizer: {type: Adam, eps: 1.0e-5}
 model: {fcnet_hiddens: [64, 64], fcnet_activation: tanh}
 
 evaluation_interval: 10

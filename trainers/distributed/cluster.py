@@ -76,8 +76,11 @@ def _start_private(ray: Any) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_prestart_worker_first_driver": "0",  # those would have the wrong home, and so never be used
     }
-    if os.environ.get("RAY_AUTH_MODE") == "token" and not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
-        settings["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # a token file would differ between the two homes
+    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:  # each home would have its own token
+        if (token := Path.home() / ".ray" / "auth_token").exists():
+            settings["RAY_AUTH_TOKEN_PATH"] = str(token)
+        else:
+            os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # it stays, as Ray remembers it past a shutdown
     constants = ray._private.ray_constants  # this process read the environment when it imported Ray
     _session.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False

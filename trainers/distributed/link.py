@@ -127,7 +127,7 @@ class ActorTransport:
                 return ray.get(ticket, timeout=SECONDS_BETWEEN_WARNINGS)
             except ray.exceptions.GetTimeoutError:
                 log.warning(f"Still waiting for the server of {self._label}. It is busy, or its node is away.")
-            except ray.exceptions.RayActorError as error:
+            except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
                 raise self._gone(str(error).strip().splitlines()[-1]) from None
 
     def pulse(self) -> Any:

@@ -47,6 +47,8 @@ def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     try:
+        assert cluster.connect()  # a grid search starts Ray once for each trial
+        cluster.disconnect()
         for block in re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL):
             exec(block, names)
     finally:

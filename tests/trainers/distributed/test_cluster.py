@@ -13,11 +13,14 @@ from replaystore.trainers.distributed import cluster, link
 
 
 @pytest.fixture
-def ray(monkeypatch):
+def ray(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
     ray = mock.MagicMock(**{"is_initialized.return_value": False})
     monkeypatch.setitem(sys.modules, "ray", ray)
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    yield ray
+    with mock.patch.dict(os.environ):
+        for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+            os.environ.pop(name, None)
+        yield ray
     cluster.disconnect()
 
 
@@ -35,6 +38,7 @@ def test_a_private_ray_is_quiet_and_leaves_the_process_as_it_was(ray):
     assert ray._private.ray_constants.ENABLE_RAY_CLUSTER is False
     assert Path(during["HOME"], "ray_bootstrap_config.yaml").exists()
     assert during["runtime_env"]["env_vars"]["HOME"] == str(Path.home()) != during["HOME"]
+    assert os.environ.pop("RAY_AUTH_TOKEN") == during["RAY_AUTH_TOKEN"]
     assert dict(os.environ) == before and signal.getsignal(signal.SIGTERM) is handler
     cluster.disconnect()
     assert ray.shutdown.call_count == 1 and not Path(during["HOME"]).exists()
