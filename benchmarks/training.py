@@ -45,6 +45,7 @@ EXPERIMENTS = {
     "sac": Experiment("pendulum_sac", TO_THE_END, (OURS, THEIRS)),
     "ppo": Experiment("cartpole_ppo", TO_THE_END, (OURS, THEIRS)),
     "recurrent-ppo": Experiment("cartpole_recurrent_ppo", TO_THE_END, (OURS, THEIRS)),
+    "recurrent-ppo-stopping": Experiment("cartpole_recurrent_ppo", []),
     "memoryless-ppo": Experiment(
         "cartpole_recurrent_ppo", [*TO_THE_END, "model.use_lstm=false", "model.fcnet_hiddens=[64]"]
     ),

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from replaystore.store import InvalidError, NotFoundError
 from replaystore.trainers.config.reader import read_trials
@@ -71,6 +72,11 @@ def test_overrides_reach_nested_options_and_win_under_any_name():
     read = config(text, "replay_buffer_config.alpha=0.7", "num_workers=2", "input.b.json=3", "run_dir=1e3")
     assert (read.replay_buffer_config.prioritized_replay_alpha, read.replay_buffer_config.capacity) == (0.7, 50)
     assert (read.num_env_runners, read.input, read.run_dir) == (2, {"a.json": 1, "b.json": 3}, "1e3")
+
+
+def test_a_file_that_plain_yaml_has_read_gives_the_same():
+    text = DQN + "run_dir: a\nlr: 1e-4\noptimizer: {type: AdamW, adam_epsilon: 1e-7, betas: [9e-1, 0.99]}"
+    assert read_trials(yaml.safe_load(text))[0].config == config(text)
 
 
 def test_a_mapping_may_hold_paths_and_numpy_numbers_and_is_left_alone():

@@ -5,10 +5,11 @@ import runpy
 
 import pytest
 import torch
+import yaml
 
 from replaystore.store import Store
 from replaystore.trainers import evaluate, train
-from tests.trainers.runs import EXAMPLES, episodes_of, lines_of, steps_in
+from tests.trainers.runs import EXAMPLES, episodes_of, lines_of, steps_in, training_process, wait_for
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -48,7 +49,7 @@ def test_the_adamw_example_uses_adamw(monkeypatch):
 
 
 def test_the_velocities_are_hidden():
-    train(EXAMPLES / "cartpole_recurrent_ppo.yaml", ["steps=20", "evaluation_interval=null"])
+    train(EXAMPLES / "cartpole_recurrent_ppo.yaml", ["steps=20", "evaluation_duration=1"])
     observations = episodes_of("runs/cartpole_recurrent_ppo/store")[0].observations
     assert observations.all(0).tolist() == observations.any(0).tolist() == [True, False, True, False]
 
@@ -67,6 +68,17 @@ def test_lunarlander_with_its_five_runners_and_its_evaluation_worker():
 def test_cartpole_is_solved():
     result = train(EXAMPLES / "cartpole_dqn.yaml")
     assert evaluate(result.run_dir, 20)["episode_reward_mean"] >= 450
+
+
+@pytest.mark.slow
+def test_cartpole_is_solved_on_a_mix_with_an_rllib_file_though_killed_twice(offline_samples):
+    shares = {str(offline_samples / "rllib-json" / "repo-cartpole-large-b.json"): 0.5, "sampler": 0.5}
+    config = yaml.safe_load((EXAMPLES / "cartpole_dqn.yaml").read_text()) | {"run_dir": "run", "input": shares}
+    for kill_at in (1500, 3500):
+        with training_process(config) as process:
+            wait_for(lambda: steps_in() >= kill_at, process)  # noqa: B023
+    assert train(config).steps == steps_in()
+    assert evaluate("run", 20)["episode_reward_mean"] >= 450
 
 
 def test_the_episode_loss_example_learns_from_its_demonstrations():

@@ -58,6 +58,19 @@ def test_normalised_actions_are_scaled_to_the_environments():
     assert actions == {13}
 
 
+def test_each_file_can_have_import_options_of_its_own():
+    discounts = {}
+    files = [rllib_file("a.json", 1, 2.0), rllib_file("b.json", 1, 3.0)]
+    config = small("dqn", CLOCK, input=files, input_config={"a.json": {"max_episode_steps": 2}}, gamma=0.5, steps=5)
+
+    def note(run):
+        last = run.batch["t"] == 1
+        discounts.update(zip(run.batch["reward"][last].tolist(), run.batch["discount"][last].tolist(), strict=True))
+
+    train(config, callbacks=note)
+    assert discounts == {2: 0.5, 3: 0}
+
+
 def test_a_run_that_is_mixed_with_normalised_files_keeps_its_actions():
     config, actions = small("sac", "Pendulum-v1", steps=1), set()
     train(config | {"run_dir": "earlier"})

@@ -54,7 +54,8 @@ class Config(Options):
     """Where batches come from, and each source's share: `sampler` is the run's store; anything else is an offline
     file, a store or a run folder. A lone source needs no share."""
     input_config: dict[str, Any] = Field(default={})
-    """Options of `replaystore import` for those files, such as `max_episode_steps`."""
+    """Options of `replaystore import` for those files, such as `max_episode_steps`. Under a source's name go the
+    options for that one alone: `{a.json: {max_episode_steps: 200}}`."""
     actions_in_input_normalized: bool = False
     """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default. Runs in `input` never do."""
     initial_policy: PathText | None = None

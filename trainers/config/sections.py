@@ -1,6 +1,6 @@
 """The nested groups of options: model, optimizer, exploration and replay buffer."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -53,6 +53,21 @@ class OptimizerConfig(Options):
 
     type: Annotated[str, FIXED] = "Adam"
     """A class in `torch.optim`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_numbers(cls, options: Any) -> Any:
+        """A mapping from a YAML 1.1 reader has 1e-7 as text."""
+        return {name: _as_numbers(value) for name, value in options.items()} if isinstance(options, dict) else options
+
+
+def _as_numbers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_numbers(item) for item in value]
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 class ExplorationConfig(Options):

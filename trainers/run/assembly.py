@@ -66,9 +66,9 @@ def check(config: Config, code: UserCode) -> None:
     """What can be refused without opening anything."""
     resolve(config.optimizer)
     if config.input_config:
-        from replaystore.store.offline.options import parse_options
+        from replaystore.store.offline.options import options_by_source
 
-        parse_options(config.input_config)
+        options_by_source(config.input_config, config.input)
     if config.env is None and code.env is None and (config.collects or config.evaluation_interval):
         purpose = "to collect from" if config.collects else "to evaluate in"
         raise InvalidError(f"The configuration needs `env`, a Gymnasium id such as CartPole-v1, {purpose}.")

@@ -30,7 +30,7 @@ def open_inputs(config: Config, wanted: tuple[Space, Space] | None, stack: ExitS
         from replaystore.store.offline import open_input
 
         observation_space, action_space = wanted or (None, None)
-        options = {"progress": _Notes(source), **({} if _is_a_runs(Path(source)) else _import_options(config))}
+        options = {"progress": _Notes(source), **_import_options(config, source)}
         try:
             store = open_input(source, observation_space=observation_space, action_space=action_space, **options)
         except NotFoundError as error:
@@ -45,7 +45,12 @@ def _is_a_runs(source: Path) -> bool:
     return (source / RECORD).exists() or (source.name == "store" and source.with_name(RECORD).exists())
 
 
-def _import_options(config: Config) -> dict[str, Any]:
+def _import_options(config: Config, source: str) -> dict[str, Any]:
+    from replaystore.store.offline.options import options_by_source, shared_options
+
+    own = options_by_source(config.input_config, config.input)[source]
+    if _is_a_runs(Path(source)):
+        return own
     options: dict[str, Any] = {}
     if "actions_in_input_normalized" in config.model_fields_set:
         options["actions_normalized"] = config.actions_in_input_normalized
@@ -53,7 +58,7 @@ def _import_options(config: Config) -> dict[str, Any]:
     limits = [config.horizon, config.env_config.get("max_episode_steps") or _registered_limit(config.env)]
     if any(limits):
         options["max_episode_steps"] = min(filter(None, limits))
-    return options | config.input_config
+    return options | shared_options(config.input_config) | own
 
 
 def _registered_limit(env: str | None) -> int | None:
