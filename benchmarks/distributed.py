@@ -1,6 +1,6 @@
 """What serving costs, beside a local store and an empty Ray call. docs/distributed.md has the results.
 
-    python -m tests.isolation benchmarks/distributed.py [stores] [runners]
+    python -m tests.isolation benchmarks/distributed.py
 
 It starts two Ray nodes on loopback, so no real network is measured. Each figure is the median of five bursts.
 """
@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -114,41 +113,10 @@ def stores(folder: Path) -> None:
         measure("steps of 84x84 frames, served, buffer=256", filming, 256, [server_of(images)])
 
 
-def runners(folder: Path) -> None:
-    """Collection alone: learning never starts."""
-    from replaystore.trainers import train
-
-    for fragment, executor in itertools.product((1, 256), ("local", "ray")):
-        marks: list[tuple[float, int]] = []
-
-        def mark(run: Any, marks: list[tuple[float, int]] = marks) -> None:
-            marks.append((time.perf_counter(), run.steps))
-            if marks[-1][0] > marks[0][0] + 3:
-                run.stop()
-
-        config = {
-            "algorithm": "dqn",
-            "env": "CartPole-v1",
-            "run_dir": str(folder / f"{executor}-{fragment}"),
-            "executor": executor,
-            "num_env_runners": 2,
-            "rollout_fragment_length": fragment,
-            "exploration_config": {"initial_epsilon": 0, "final_epsilon": 0},
-            "num_steps_sampled_before_learning_starts": 10**9,
-            "min_sample_timesteps_per_iteration": 10**9,
-        }
-        train(config, progress=mark)
-        (began, first), (ended, last) = marks[0], marks[-1]
-        name = f"steps of 2 runners, fragments of {fragment}, {executor}"
-        print(f"{name:<52}{(last - first) / (ended - began):>12,.0f} /s", flush=True)
-
-
 def main() -> None:
-    parts = [{"stores": stores, "runners": runners}[name] for name in sys.argv[1:] or ("stores", "runners")]
     with contextlib.closing(TwoNodes()), tempfile.TemporaryDirectory() as folder:
-        for part in parts:
-            part(Path(folder))
-            print(f"Ray {ray.__version__}, {os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
+        stores(Path(folder))
+        print(f"Ray {ray.__version__}, {os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

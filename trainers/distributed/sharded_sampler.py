@@ -89,6 +89,7 @@ class ShardedSampler(Sampler):
         self._shards = _checked(shards, selection)
         self._links, self._every = [shard._link for shard in self._shards], range(len(self._shards))
         self._selection, self._window = selection, window
+        self._uuid = " ".join(shard.uuid for shard in self._shards)
         self._rng = chance.generator(seed if seed is None else whole_number(seed, "seed", 0, 1 << 128))
         self._options = {"where": where, "derived": derived, "reward": reward, "relabel": relabel}
         keys = keys if keys is None or isinstance(keys, str) else list(keys)
@@ -205,6 +206,7 @@ class ShardedSampler(Sampler):
                 mask = find(part, "mask")  # padding stays 0
                 part["episode_id"] = (part["episode_id"] * count + k) * (1 if mask is None else mask)
         batch = join(list(parts.values()), self._gatherer.keys)
+        batch._stores = (self._uuid,)
         batch.position = positions[0] if count == 1 else tuple(positions)  # type: ignore[assignment]
         return batch
 

@@ -25,12 +25,12 @@ class TwoNodes:
         address = self._cluster.gcs_address
         self._far = self._cluster.add_node(gcs_address=address, num_gpus=2, resources={"far": 1}, **options)
 
-    def remove_far(self):
-        self._cluster.remove_node(self._far, allow_graceful=False)
+    def remove_far(self, graceful=False):
+        self._cluster.remove_node(self._far, allow_graceful=graceful)
         self._far = None
 
     def close(self):
         with contextlib.ExitStack() as stack:
             stack.callback(ray.shutdown)
             if self._far:
-                self.remove_far()
+                self.remove_far(graceful=True)

@@ -140,6 +140,8 @@ def test_an_update_goes_to_its_own_shard_and_a_nan_to_none(world):
     sharded.update_priorities(batch, batch["obs"] + 1)
     with pytest.raises(InvalidError, match="nan"):
         sharded.update_priorities(batch, np.append(np.ones(1999), np.nan))
+    with pytest.raises(InvalidError, match="another store"):  # its ids would name other shards' steps
+        ShardedSampler(world.shards[::-1], Prioritized()).update_priorities(batch, np.ones(2000))
     for shard in world.shards:
         found = shard.priorities("p")
         observed = [shard.episode(id).observations[t] for id, t in zip(found["episode_id"], found["t"], strict=True)]
