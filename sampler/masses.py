@@ -48,7 +48,8 @@ class Masses:
             if not self._alpha:
                 raise InvalidError(f"an alpha of 0 would erase the priorities in {self.path}; use another name")
             self.tree = self.tree.rewritten(self.tree.size, self._alpha, 0, self.path)
-        self._closed_with, self.tree.header[file.CLOSED_WITH] = int(self.tree.header[file.CLOSED_WITH]), 0
+        self._closed_with = int(self.tree.header[file.CLOSED_WITH])
+        self.tree.header[file.CLOSED_WITH : file.CHECK + 1] = 0
         self._flush(8 * file.HEADER_WORDS)
 
     def _flush(self, size: int | None = None) -> None:
@@ -175,6 +176,7 @@ class Masses:
         if self.path is not None and self._pid == self._log.pid:
             try:
                 self._flush()
+                self.tree.header[file.CHECK] = file.checksum(self.tree.content)
                 self.tree.header[file.CLOSED_WITH] = self._signature(self._view) if self._view else self._closed_with
             finally:
                 self._owner.close()

@@ -138,9 +138,10 @@ class DerivedColumn:
         arrays = self._arrays or self._design((), np.dtype("float32"))
         span = arrays[VALUES].chunks(view.state.tail, view.state.head)
         if self._mapped is None or self._mapped[0] != span or refresh:
-            self._chunks = {key: chunk for key, chunk in self._chunks.items() if key[1] in span}
+            self._chunks = {key: rows for key, rows in self._chunks.items() if key[1] in span}
             files = Chunks(self._log.root, arrays, [span, span], self._access)
-            headers, addresses, kept = [2], [], {}
+            headers, kept = [2], {}
+            addresses: list[int] = []
             for slot, array in enumerate(arrays):
                 blank = np.zeros(array.chunk_bytes, np.uint8)
                 for chunk in span:

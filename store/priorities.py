@@ -8,6 +8,7 @@ draw the transition, and 0 where there is none. Leaves are the truth, and inner 
 import contextlib
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
@@ -16,7 +17,7 @@ import numpy as np
 
 from replaystore.store import layout as at
 from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownError
-from replaystore.store.files import disk_errors, flush, replacing, sync_folder, write_at
+from replaystore.store.files import disk_errors, flush, replacing, sync_file, sync_folder, write_at
 from replaystore.store.locks import FileLock
 from replaystore.store.mapping import Access, Mapping
 from replaystore.store.metadata import CONTROL
@@ -28,8 +29,9 @@ MIN_LEAVES = 1024
 NO_MASS = 1e-300  # stands for a priority of 0, and is never drawn
 MOST_MASS = 1e280  # so that sums stay finite
 
-# The header. Rows [TAIL, CURSOR) have been taken in. The last two are float64.
-LEAVES, TAIL, CURSOR, EPOCH, CLOSED_WITH, ALPHA, LARGEST = range(7)
+# The header. Rows [TAIL, CURSOR) have been taken in. CLOSED_WITH and CHECK are 0 unless the set was closed; they are
+# adjacent, so that both change in one sector. ALPHA and LARGEST are float64.
+LEAVES, TAIL, CURSOR, EPOCH, CLOSED_WITH, CHECK, ALPHA, LARGEST = range(8)
 HEADER_WORDS = 512
 
 
@@ -85,6 +87,28 @@ def map_file(path: Path, access: Access) -> Mapping:
     raise DamagedError(f"{path} is damaged; delete that priority set, and a sampler will start it afresh")
 
 
+def checksum(words: np.ndarray) -> int:
+    """1 more than the CRC-32 of the header and the leaves, without the two words that tell of a close."""
+    return 1 + zlib.crc32(words[ALPHA : HEADER_WORDS + words[LEAVES]].data, zlib.crc32(words[:CLOSED_WITH].data))
+
+
+def check(path: Path) -> None:
+    """A set that is in use, or whose sampler was killed, has no checksum."""
+    words = map_file(path, Access.READ).array(np.int64)
+    stored, leaves = int(words[CHECK]), words[HEADER_WORDS : HEADER_WORDS + words[LEAVES]].view(np.float64)
+    changed = stored and stored != checksum(words) and stored == words[CHECK]
+    if changed or not -MOST_MASS <= leaves.min() <= leaves.max() <= MOST_MASS:
+        raise DamagedError(f"{path} has damaged priorities; delete that set, and a sampler will start it afresh")
+
+
+def sync_all(control: Path) -> None:
+    with disk_errors(control):
+        for path in control.glob("*.priorities"):
+            with contextlib.suppress(FileNotFoundError):
+                sync_file(path)
+            sync_folder(control)
+
+
 def read(view: View, name: str) -> dict[str, np.ndarray]:
     """Transitions that the set's sampler hasn't taken in yet are left out."""
     mapping = map_file(_existing(view.chunks.root / CONTROL, name), Access.READ)
@@ -132,7 +156,7 @@ def copy(control: Path, name: str, new_name: str) -> None:
         with replacing(target) as descriptor, source.open("rb") as old:
             with os.fdopen(descriptor, "wb", closefd=False) as new:
                 shutil.copyfileobj(old, new)
-            write_at(descriptor, bytes(8), 8 * CLOSED_WITH)
+            write_at(descriptor, bytes(16), 8 * CLOSED_WITH)
             flush(descriptor)
 
 

@@ -299,10 +299,11 @@ class Store:
         return {**usage, CONTROL: (folder_bytes(self._log.control), 0)}
 
     def sync(self) -> None:
-        """Make every commit so far safe against power loss. It also happens by itself every few seconds."""
+        """Make every commit and named priority safe against power loss. Commits become so in a few seconds anyway."""
         if self.readonly:
             return
         log = self._writable()
+        priorities.sync_all(log.control)
         if self._writing is not None and not self._writing.stopped:
             return self._writing.sync()
         with log.sync_lock:

@@ -15,7 +15,6 @@ from replaystore.store.errors import DamagedError
 from replaystore.store.files import disk_errors
 from replaystore.store.layout import State
 from replaystore.store.log import Log
-from replaystore.store.mapping import Access
 from replaystore.store.metadata import CONTROL, METADATA, SPARE
 from replaystore.store.scanning import read_rows
 from replaystore.store.schema import Schema
@@ -85,14 +84,7 @@ def _check_files(root: Path, schema: Schema, report: Report) -> None:
         report.add(f"one of the two copies in {control / 'durable'} fails its checksum")
     for name in priorities.names(control):
         with _noting(report):
-            _check_priorities(priorities.path_of(control, name))
-
-
-def _check_priorities(path: Path) -> None:
-    mapping = priorities.map_file(path, Access.READ)
-    leaves = mapping.array(np.float64)[priorities.HEADER_WORDS :][: mapping.array(np.int64)[priorities.LEAVES]]
-    if not -priorities.MOST_MASS <= leaves.min() <= leaves.max() <= priorities.MOST_MASS:
-        raise DamagedError(f"{path} has impossible priorities; delete that set, and a sampler will start it afresh")
+            priorities.check(priorities.path_of(control, name))
 
 
 def _check_latest(log: Log, report: Report, progress: Progress) -> None:

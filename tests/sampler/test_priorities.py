@@ -10,6 +10,7 @@ from scipy import stats
 from replaystore.sampler import Mix, Prioritized, Sampler, Sequences, Transitions
 from replaystore.store import BusyError, DamagedError, EmptyError, InvalidError, ReadOnlyError, StateError, Store
 from replaystore.store import priorities as file
+from replaystore.store.verify import verify
 from tests.sampler.conftest import add
 
 
@@ -214,6 +215,19 @@ def test_scrambled_leaves_and_nodes_never_give_a_wrong_step(counting, closed):
     batch = Sampler(store, Prioritized("p")).sample(500)
     assert set(batch["id"]) <= held
     assert np.isfinite(batch["weight"]).all()
+
+
+def test_verify_finds_a_flipped_bit_in_a_closed_set(counting):
+    store = counting([0, 0])
+    with Sampler(store, Prioritized("p")) as sampler:
+        sampler.update_priorities(sampler.all(), [2, 3])
+        store.copy_priorities("p", "copy")
+    words = np.memmap(file.path_of(store.path / "control", "p"), np.int64)
+    for place in (file.CURSOR, file.CHECK, file.LARGEST, file.HEADER_WORDS + 1):
+        assert verify(store.path).problems == []
+        words[place] ^= 2
+        assert ["damaged priorities" in problem for problem in verify(store.path).problems] == [True]
+        words[place] ^= 2
 
 
 def test_a_shortened_file_is_refused_and_can_be_deleted(counting):
