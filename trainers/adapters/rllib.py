@@ -84,7 +84,7 @@ class _OnStore:
             config = {**config, "replay_buffer_config": {**buffer, "path": path}}
         super().__init__(config, *arguments, **options)  # type: ignore[call-arg]
 
-    def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> StoreEpisodeBuffer:
+    def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> Any:
         options = _translated(config.replay_buffer_config)
         selection: Uniform | Prioritized = Uniform()
         if options["type"] == _PRIORITIZED:
@@ -128,7 +128,7 @@ class StoreDQNConfig(_OnStoreConfig, DQNConfig):
 # Checkpoints name these two classes and this module, so they can't move.
 class StoreSAC(_OnStore, SAC):
     @classmethod
-    def get_default_config(cls) -> StoreSACConfig:
+    def get_default_config(cls) -> StoreSACConfig:  # type: ignore[override]
         return StoreSACConfig()
 
 

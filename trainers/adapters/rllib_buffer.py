@@ -59,7 +59,7 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
             self._store = self._sources.open(found.observation_space, found.action_space)
         return self._store
 
-    def add(self, episodes: list[SingleAgentEpisode] | SingleAgentEpisode, weight: None = None) -> None:
+    def add(self, episodes: list[SingleAgentEpisode] | SingleAgentEpisode, weight: Any = None) -> None:  # type: ignore[override]
         """Commit fragments. One that goes on where an earlier one stopped joins its episode."""
         if weight is not None:
             raise InvalidError("new steps always get the highest priority so far; leave weight out")
@@ -107,7 +107,7 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
             self._sampler = length, self._sources.mix(self._selection, Sequences(length), seed)
         return self._sampler[1]
 
-    def sample(
+    def sample(  # type: ignore[override]
         self,
         num_items: int | None = None,
         *,
@@ -130,7 +130,7 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
         batch = fold(self._drawn, self.rng.integers(least, beyond, count), gamma)
 
         space = self.store.action_space
-        if self._normalize_actions and isinstance(space, spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
+        if self._normalize_actions and isinstance(space, spaces.Box) and space.is_bounded() and space.dtype.kind == "f":  # type: ignore[union-attr]
             batch["action"] = (batch["action"] - space.low) * 2.0 / (space.high - space.low) - 1.0
         batch["t"] = self._drawn["t"][:, 0]
         episodes = list(map(functools.partial(self._episode, batch), range(count)))

@@ -28,7 +28,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 __all__ = ["StoreReplayBuffer"]
 
 
-def _by_key(value: Any) -> dict[str | None, Any]:
+def _by_key(value: Any) -> dict[Any, Any]:
     """Stable-Baselines3 nests observations one level at most."""
     return dict(value.items()) if isinstance(value, Mapping) else {None: value}
 

@@ -39,6 +39,18 @@ def input_weights(input: Any) -> dict[str, float]:
     return weights
 
 
+def _import_options(input_config: Mapping[Any, Any], input: Mapping[Any, Any]) -> dict[str, dict[str, Any]]:
+    """For each offline source, by its absolute path."""
+    names = [str(name) for name in input if name != OWN_STEPS]
+    if not names:
+        return {}
+    from replaystore.store.offline.options import options_by_source, shared_options
+
+    config = {str(name): value for name, value in input_config.items()}
+    own = options_by_source(config, names)
+    return {absolute(name, "a key of input"): shared_options(config) | own[name] for name in names}
+
+
 class Sources:
     """Nothing is created or converted before `open`: libraries build a buffer even to load a model for playing.
 
@@ -47,7 +59,8 @@ class Sources:
 
     def __init__(self, path: Any, capacity: int, tags: Any, input: Any, input_config: Mapping[str, Any] | None) -> None:
         self.path, self.capacity = absolute(path, "path"), whole_number(capacity, "the buffer's size")
-        self.tags, self._weights, self._options = plain_tags(tags), input_weights(input), dict(input_config or {})
+        self.tags, self._weights = plain_tags(tags), input_weights(input)
+        self._options = _import_options(input_config or {}, input or {})
         self._uuid: str | None = None
         self._store: Store | None = None
         self._inputs: dict[str, Store] = {}
@@ -67,11 +80,11 @@ class Sources:
 
     def open(self, observation_space: Space, action_space: Space) -> Store:
         """A store that exists keeps its capacity, so that a library's default size never evicts anyone's steps."""
-        spaces = {"observation_space": observation_space, "action_space": action_space}
+        spaces: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
         for source in self._weights.keys() - self._inputs.keys() - {OWN_STEPS}:
             from replaystore.store.offline import open_input
 
-            self._inputs[source] = open_input(source, **spaces, **self._options)
+            self._inputs[source] = open_input(source, **spaces, **self._options[source])
         if store := self.existing():
             Store(self.path, observation_space, action_space, readonly=True).close()  # refuses other spaces
         else:

@@ -96,7 +96,8 @@ class TensorDictSampler:
         return TensorDict(self._entries(batch, lead), batch_size=lead, device=self._device)
 
     def _entries(self, batch: Batch, lead: tuple[int, ...]) -> dict[Any, Any]:
-        store, shape, entries = self._sources[0].store, self._shapes[0], {}
+        store, shape = self._sources[0].store, self._shapes[0]
+        entries: dict[Any, Any] = {}
         for key, value in {**batch._unlisted, **batch}.items():
             if key in ("obs", "next_obs"):
                 obs = _encoded(store.observation_space, value, self._one_hot, len(lead) + (shape.frames > 1))
