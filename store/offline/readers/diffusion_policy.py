@@ -15,9 +15,7 @@ from replaystore.store.offline.naming import find_naming, text_of
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.protocol import EPISODE, Columns, Facts, Key, Part, Stream
 from replaystore.store.offline.readers.flat import array_parts
-
-# numcodecs also has a codec that unpickles.
-_CODECS = {"blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "delta", "shuffle", "fixedscaleoffset", "quantize"}
+from replaystore.store.offline.readers.zarr_chunks import ChunkLimit
 
 
 def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]:
@@ -70,13 +68,10 @@ class _Array:
         if not (folder / ".zarray").is_file():
             raise InvalidError(f"{folder.name} is no Zarr v2 array")
         described = read_json(folder / ".zarray")
-        for codec in [described["compressor"], *(described.get("filters") or [])]:
-            if codec is not None and codec["id"] not in _CODECS:
-                raise InvalidError(f"{folder.name} uses the codec {codec['id']!r}, which is not on the allow-list")
+        self._limit = ChunkLimit(folder.name, described)
         self.shape, self.dtype = tuple(described["shape"]), np.dtype(described["dtype"])
         if self.dtype.hasobject:
             raise InvalidError(f"{folder.name} is an object array, which is refused")
-        check_value_size(math.prod(described["chunks"]) * self.dtype.itemsize, f"a chunk of {folder.name}")
         check_declared_size(math.prod(self.shape) * self.dtype.itemsize, store_bytes)
         self._folder, self._separator = folder, described.get("dimension_separator") or "."
         self._array = zarr.open_array(folder, mode="r", zarr_format=2)
@@ -91,6 +86,9 @@ class _Array:
         across = [range(-(-size // chunk)) for size, chunk in zip(self.shape[1:], chunks[1:], strict=True)]
         for chunk in range(rows.start // chunks[0], -(-min(rows.stop, self.shape[0]) // chunks[0])):
             names = (self._separator.join(map(str, index)) for index in product([chunk], *across))
-            if self.is_dense and not self._is_constant and not any((self._folder / name).is_file() for name in names):
+            files = [path for name in names if (path := self._folder / name).is_file()]
+            if self.is_dense and not self._is_constant and not files:
                 raise ValueError(f"chunk {chunk} of {self._folder.name} is missing")
+            for path in files:
+                self._limit.check(path)
         return np.asarray(self._array[rows])
