@@ -23,6 +23,7 @@ from replaystore.store.offline.protocol import Damage, Record, Repeats, Steps, S
 
 _HEADER = struct.Struct("<QQQ")  # bytes of JSON, bytes of the whole body, the body's sum
 _MAX_BYTES = 8 * GiB  # parts beyond this, which are mostly decoded video, are decoded twice
+_MAX_PIECES = 64  # of one write; more are small ones, and quicker joined
 
 
 class Stage:
@@ -82,16 +83,19 @@ class Stage:
         described = _padded(json.dumps([_describe(record) for record in records]).encode())
         pieces: list[Any] = [described]
         for array in (array for r in records if isinstance(r, Steps) for array in r.columns.values()):
-            pieces += [np.ascontiguousarray(array).reshape(-1).view(np.uint8), bytes(-array.nbytes % 8)]
-        body = b"".join(pieces)
-        if self._end + len(body) > self._room:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            pieces.append(data.tobytes() + bytes(-len(data) % 8) if len(data) % 8 else data)
+        if len(pieces) > _MAX_PIECES:
+            pieces = [b"".join(pieces)]
+        size = sum(map(len, pieces))
+        if self._end + size > self._room:
             return
-        header = _HEADER.pack(len(described), len(body), _checksum(body))
-        if os.writev(self._file.fileno(), [header, body]) < len(header) + len(body):
+        header = _HEADER.pack(len(described), size, sum(map(_checksum, pieces)) % 2**64)
+        if os.writev(self._file.fileno(), [header, *pieces]) < len(header) + size:
             self._file.truncate(self._end)
             return
         self._entries.append(self._end)
-        self._end += len(header) + len(body)
+        self._end += len(header) + size
 
     def _read(self, index: int) -> Iterator[Record]:
         start = self._entries[index]
@@ -131,6 +135,6 @@ def _padded(text: bytes) -> bytes:
     return text + b" " * (-len(text) % 8)
 
 
-def _checksum(body: bytes) -> int:
+def _checksum(body: bytes | np.ndarray) -> int:
     """Enough to tell a whole entry from one with holes after a power cut, at the speed of memory."""
     return int(np.frombuffer(body, "<u8").sum(dtype=np.uint64))

@@ -2,14 +2,14 @@
 
 import math
 import os
-import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from replaystore.store.offline.limits import MiB
+from replaystore.store.errors import import_extra
+from replaystore.store.offline.limits import BLOCK_BYTES, MiB
 
 _DEFLATE = 1  # HDF5's number for the filter
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -31,38 +31,51 @@ def inflating(dataset: Any) -> Any:
 
 
 class _Bands:
-    """A band is the chunks that share their rows. The last one is kept, since blocks seldom end where a band does."""
+    """A band is the chunks that share their rows. The next block's bands inflate while the caller works on this one."""
 
     def __init__(self, dataset: Any) -> None:
         self.shape, self.dtype = dataset.shape, dataset.dtype
-        self._dataset, self._chunks = dataset, dataset.chunks
-        self._kept: dict[int, np.ndarray] = {}
+        self._dataset, self._chunks, self._name = dataset, dataset.chunks, dataset.name
+        self._inflate = import_extra("deflate", "offline").zlib_decompress
+        self._looks_ahead = dataset.nbytes // self.shape[0] * self._chunks[0] <= BLOCK_BYTES
+        self._pool = ThreadPoolExecutor(_THREADS)  # its threads end when it is collected
+        self._bands: dict[int, Future[np.ndarray]] = {}
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         height, stop = self._chunks[0], min(rows.stop, self.shape[0])
         tops = range(rows.start - rows.start % height, stop, height)
-        new = {top: np.empty((height, *self.shape[1:]), self.dtype) for top in tops if top not in self._kept}
+        self._bands = {
+            top: self._bands.get(top) or self._start(top) for top in range(tops[0], self._ahead(rows), height)
+        }
+        pieces = [self._bands[top].result()[max(rows.start - top, 0) : stop - top] for top in tops]
+        self._bands = {top: band for top, band in self._bands.items() if top >= tops[-1]}
+        return np.concatenate(pieces, out=np.empty((stop - rows.start, *self.shape[1:]), self.dtype))
+
+    def _ahead(self, rows: slice) -> int:
+        return min(rows.stop + (rows.stop - rows.start) * self._looks_ahead, self.shape[0])
+
+    def _start(self, top: int) -> Future[np.ndarray]:
         across = [range(0, size, chunk) for size, chunk in zip(self.shape[1:], self._chunks[1:], strict=True)]
-        chunks = [(corner, self._dataset.id.read_direct_chunk(corner)) for corner in product(new, *across)]
+        try:
+            chunks = [(corner, *self._dataset.id.read_direct_chunk(corner)) for corner in product([top], *across)]
+        except Exception as error:  # it belongs to whoever asks for these rows, not for earlier ones
+            failed: Future[np.ndarray] = Future()
+            failed.set_exception(error)
+            return failed
+        return self._pool.submit(self._band, chunks)
 
-        def work(first: int) -> None:
-            for corner, (unfiltered, data) in chunks[first::_THREADS]:
-                self._place(corner, data if unfiltered else self._inflate(data), new[corner[0]])
-
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(work, range(_THREADS)))
-        bands = self._kept | new
-        self._kept = {tops[-1]: bands[tops[-1]]}
-        return np.concatenate([bands[top][max(rows.start - top, 0) : stop - top] for top in tops])
-
-    def _inflate(self, data: bytes) -> bytes:
-        inflater = zlib.decompressobj()
-        data = inflater.decompress(data, math.prod(self._chunks) * self.dtype.itemsize + 1)
-        if not inflater.eof:
-            raise ValueError(f"a chunk of {self._dataset.name} is cut off or larger than its shape")
-        return data
-
-    def _place(self, corner: tuple[int, ...], data: bytes, band: np.ndarray) -> None:
-        chunk = np.frombuffer(data, self.dtype).reshape(self._chunks)
-        target = band[:, *(slice(start, start + size) for start, size in zip(corner[1:], chunk.shape[1:], strict=True))]
-        target[...] = chunk[tuple(map(slice, target.shape))]
+    def _band(self, chunks: list[tuple[tuple[int, ...], int, bytes]]) -> np.ndarray:
+        # h5py chunks a table by column, and copying columns is quick only into an array that is laid out by column.
+        by_column = math.prod(self._chunks[1:]) == 1
+        band = np.empty((self._chunks[0], *self.shape[1:]), self.dtype, "F" if by_column else "C")
+        size = math.prod(self._chunks) * self.dtype.itemsize
+        for corner, unfiltered, data in chunks:
+            try:
+                chunk = np.frombuffer(data if unfiltered else self._inflate(data, size), self.dtype).reshape(
+                    self._chunks
+                )
+            except Exception as error:
+                raise ValueError(f"a chunk of {self._name} is corrupt, cut off or larger than its shape") from error
+            target = band[:, *(slice(at, at + width) for at, width in zip(corner[1:], chunk.shape[1:], strict=True))]
+            target[...] = chunk[tuple(map(slice, target.shape))]
+        return band
