@@ -80,7 +80,9 @@ def _first_input(folder: Path) -> Store:
     record = Record.load(folder)
     name, share = next(iter(record.config.input.items()))
     logging.getLogger("replaystore").info("The run in %s has no store of its own. This is its input %s.", folder, name)
-    config = record.config.model_copy(update={"input": {name: share}})
+    others = record.config.input.keys() - {name}
+    options = {key: value for key, value in record.config.input_config.items() if key not in others}
+    config = record.config.model_copy(update={"input": {name: share}, "input_config": options})
     if not config.actions_in_input_normalized:  # the record lists every default, as if the user had typed it
         config.model_fields_set.discard("actions_in_input_normalized")
     return open_inputs(config, (record.observation_space, record.action_space), ExitStack())[name]

@@ -71,10 +71,34 @@ class ImportOptions:
         return {role: _names(names) for role, names in (self.columns or {}).items()}
 
 
+_NAMES = tuple(field.name for field in fields(ImportOptions))
+
+
 def parse_options(given: Mapping[str, Any]) -> ImportOptions:
     for name in given:
-        _check_known("import option", name, [field.name for field in fields(ImportOptions)])
+        _check_known("import option", name, _NAMES)
     return ImportOptions(**given)
+
+
+def options_by_source(input_config: Mapping[str, Any], sources: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Each source's own options, which `input_config` holds under the source's name. It checks the shared ones too."""
+    own: dict[str, dict[str, Any]] = {source: {} for source in sources}
+    for name, value in input_config.items():
+        if name in _NAMES:
+            continue
+        if name not in own and not isinstance(value, Mapping):
+            _check_known("import option", name, _NAMES)
+        _check_known("import option or source", name, [*_NAMES, *own])
+        if not isinstance(value, Mapping):
+            raise InvalidError(f"input_config: {name} must map options to values, as in {{max_episode_steps: 200}}.")
+        parse_options(value)
+        own[name] = dict(value)
+    parse_options(shared_options(input_config))
+    return own
+
+
+def shared_options(input_config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in input_config.items() if name in _NAMES}
 
 
 def _names(names: str | Sequence[str] | None) -> tuple[str, ...]:

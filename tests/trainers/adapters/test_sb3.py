@@ -195,6 +195,16 @@ def test_a_seed_repeats_a_run():
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_each_file_has_its_own_import_options():
+    for name, torque in (("x", 1), ("y", -1)):
+        frames = np.zeros((5, *IMAGE.shape), np.uint8)
+        np.savez(f"{name}.npz", actions=np.tile(np.float32([torque, 10]), (4, 1)), rewards=np.ones(4), **{name: frames})
+    options = {f"{name}.npz": {"columns": {"obs": name}} for name in "xy"}
+    buffer = {"input": {"x.npz": 1, "y.npz": 3}, "input_config": options}
+    actions = model_of(SAC, vector_env(1, IMAGE), buffer).learn(4).replay_buffer.sample(8).actions
+    assert sorted(actions[:, 0].tolist()) == [-0.5] * 6 + [0.5] * 2
+
+
 @pytest.mark.parametrize("source", ["demos", "demos.npz"])
 def test_demonstrations_get_their_share_in_the_units_of_the_model(source):
     env = Record(Noise(IMAGE), demos := Store("demos", IMAGE, TORQUE))
