@@ -27,7 +27,10 @@ class Block(NamedTuple):
 
 def find_episode(store: Store, id: int) -> EpisodeInfo:
     frozen = store._snapshot is not None
-    return store._log.read(lambda view: summarise(view, [id]).infos(frozen=frozen))[0]
+    try:
+        return store._log.read(lambda view: summarise(view, [id]).infos(frozen=frozen))[0]
+    except UnknownError:
+        raise UnknownError(f"{store.path} has no episode {id}. `replaystore episodes` lists those it has.") from None
 
 
 def held_steps(episode: EpisodeInfo) -> range:

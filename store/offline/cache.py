@@ -34,7 +34,7 @@ from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.offline.summary import ImportSummary
 from replaystore.store.store import Store
 
-_VERSION = 1
+_VERSION = 2
 """Raise this when the same file would convert differently."""
 
 _log = logging.getLogger("replaystore")

@@ -12,6 +12,7 @@ from replaystore.store.errors import InvalidError
 from replaystore.store.files import disk_errors, sync_file, sync_folder
 from replaystore.store.offline.cache import open_input
 from replaystore.store.offline.importing import Progress
+from replaystore.store.offline.sources import is_store
 from replaystore.store.offline.writers import flat, json_lines, minari, parquet
 from replaystore.store.offline.writers.episodes import Chosen, Episodes
 from replaystore.store.store import Store
@@ -77,6 +78,8 @@ def check_output(target: Path, format: str | None, overwrite: bool) -> str:
     if chosen not in _WRITERS:
         problem = f"There is no format {format!r}" if format else f"The name {target.name!r} does not tell the format"
         raise InvalidError(f"{problem}. Pass --format with one of {', '.join(_WRITERS)}.")
+    if store := next(filter(is_store, target.resolve().parents), None):
+        raise InvalidError(f"{target} lies inside the store {store}, which holds no other files. Write it elsewhere.")
     if target.is_dir():
         entries = [entry.name for entry in target.iterdir()]
         if not entries and chosen == "minari":

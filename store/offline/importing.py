@@ -64,6 +64,8 @@ def import_source(
     environment = environment_of(parsed, observation_space, action_space)
     path = store.path if isinstance(store, Store) else Path(store).expanduser().resolve()
     path = store_of(path) or path
+    if os.fspath(source) and store_of(Path(source).expanduser().resolve()) == path:
+        raise InvalidError(f"{path} is both the source and the target. Import into another store.")
     with disk_errors(path):
         found = Source(source, parsed, exclude=path)
         return run_import(found, store if isinstance(store, Store) else path, parsed, environment, progress)

@@ -215,7 +215,7 @@ class _Cutter:
             middle = start + (self._limit or 0) - self._length
             if middle > start:
                 self._add(steps, start, middle)
-            yield from self._close(broken_off=False)
+            yield from self._close(broken_off=False, runs_on=True)
             start = middle
         self._add(steps, start, stop)
 
@@ -223,7 +223,8 @@ class _Cutter:
         self._pieces.append(steps if stop - start == len(steps) else steps.take(slice(start, stop)))
         self._length += stop - start
 
-    def _close(self, broken_off: bool) -> list[Joined]:
+    def _close(self, broken_off: bool, runs_on: bool = False) -> list[Joined]:
+        """With `runs_on`, the last next_obs is the obs of a row that begins another episode, so it is a reset."""
         pieces, length, headless = self._pieces, self._length, self._headless
         self._pieces, self._length, self._headless = [], 0, False
         counted, self._counted = self._counted, False
@@ -236,7 +237,8 @@ class _Cutter:
         if end in (GOES_ON, DONE) and self._limit in (length, start + length):
             end, broken_off = TRUNCATED, False
         # Nothing bootstraps from a terminated step, so there the file's value does no harm, and is kept.
-        is_reset = self._survey.finals_are_resets and end not in (TERMINATED, DONE, GOES_ON)
+        is_false = self._survey.finals.are_false(flagged=bool(last.columns[END][-1]))
+        is_reset = (runs_on or is_false) and end not in (TERMINATED, DONE)
         facts: Facts = {}
         for piece in pieces:
             facts |= piece.facts.get(self._label[0] or "", {})

@@ -15,14 +15,14 @@ from replaystore.store.offline.protocol import Columns, Key
 # The first name that a file has wins. next_obs comes first, or obs would take obs_next for one of its components.
 _ALIASES = {
     "next_obs": "new_obs next_obs next_observation next_observations obs_next observation_next next_state next_states"
-    " state_next new_state new_observation nextobs nextstate",
+    " state_next new_state new_observation",
     "reward": "rewards reward rew rews next_reward",
     "terminated": "terminateds terminated terminations termination terminals terminal",
     "truncated": "truncateds truncated truncations truncation timeouts timeout timelimit_truncated",
     "done": "dones done episode_terminals next_done is_done",
     "first": "episode_starts episode_start",
     "episode": "eps_id episode_id episode_ids episode_index episode_idx episode episodes ep_id ep traj_id"
-    " trajectory_id trajectory episodeid",
+    " trajectory_id trajectory episode_number episode_num episode_no",
     "t": "t step_index step_id frame_index timestep time_step step",
     "agent": "agent_id agent_index agent",
     "policy": "policy_id module_id policy",
@@ -116,7 +116,11 @@ def _without(names: Sequence[Key], found: Iterable[_Found]) -> list[Key]:
 def _usual(role: str, aliases: Sequence[str], names: Sequence[Key]) -> _Found:
     heads = [(plain(str(name[0])), name) for name in names]
     for alias in aliases:
-        exact = [name for head, name in heads if head == alias and (role in _NESTED_ROLES or len(name) == 1)]
+        exact = [
+            name
+            for head, name in heads
+            if head.replace("_", "") == alias.replace("_", "") and (role in _NESTED_ROLES or len(name) == 1)
+        ]
         if exact:
             return {(role, *name[1:]): (name,) for name in exact if name[0] == exact[0][0]}
     if role not in _NESTED_ROLES:

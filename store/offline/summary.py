@@ -1,7 +1,8 @@
 """What an import found, dropped and assumed."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,8 +11,13 @@ from gymnasium import Space, spaces
 from replaystore.store.offline.assembly import Assembler
 from replaystore.store.offline.casting import has_bounds, is_continuous
 from replaystore.store.offline.joining import Joined
-from replaystore.store.offline.protocol import DONE, REWARD, TERMINATED, name_of
+from replaystore.store.offline.naming import plain
+from replaystore.store.offline.protocol import DONE, FIRST, REWARD, TERMINATED, name_of
 from replaystore.store.offline.survey import Survey
+
+_AN_END = re.compile(r"terminal|terminat|done|truncat|timeout|is_?last|game_?over|^masks?$")
+_AN_EPISODE = re.compile(r"episod|traj|rollout|is_?first|^(ep|game|trial|run)(_|$)")
+_AN_ENVIRONMENT = re.compile(r"(env|environment|worker)_?(id|idx|index|num|number)?")
 
 
 @dataclass
@@ -56,10 +62,12 @@ class Findings:
         self._assumed |= dict.fromkeys([*survey.stream.assumed, *_about_ends(survey, step_limit)])
         if REWARD not in survey.profiles:
             self._assumed["There are no rewards, so all are 0 (--column reward=NAME)."] = None
-        if survey.finals_are_resets:
+        if survey.finals.are_false(flagged=True) or survey.finals.are_false(flagged=False):
             self._assumed[
-                "On a last step, the next observation is the following episode's first, so nothing bootstraps from it."
+                "On a last step, the next observation is the following episode's first, or zeros, "
+                "so nothing bootstraps from it."
             ] = None
+        self._warnings |= dict.fromkeys(_about_unused_columns(survey))
         used = {cast.source for cast in (*assembler.observations, *assembler.actions, *assembler.extras)}
         self._left_out |= survey.left_out
         self._left_out |= {name_of(key): None for key in survey.profiles if key not in used and key != REWARD}
@@ -126,7 +134,8 @@ class Findings:
         if counts["broken off"]:
             summary.warnings.append(
                 f"Episodes that break off without an end flag, where the next row is not the next step: "
-                f"{counts['broken off']:,}. Each was split there."
+                f"{counts['broken off']:,}. Each was split there. If they do go on, pass --column t=none for a step "
+                "index that skips, or --column next_obs=none for next observations that were rounded differently."
             )
         if counts["single"] > summary.episodes / 2 and self._longest > 1:
             summary.warnings.append(
@@ -149,6 +158,27 @@ def _about_ends(survey: Survey, step_limit: int | None) -> list[str]:
         return ["Nothing marks a time limit, so rows on both sides of one are taken for one episode "
                 "(--max-episode-steps or --env)."]  # fmt: skip
     return []
+
+
+def _about_unused_columns(survey: Survey) -> Iterator[str]:
+    """A column that marks episodes under an unusual name becomes an extra, and the steps then run across them."""
+    assert survey.sample is not None
+    varying = [name_of(key) for key, p in survey.profiles.items() if key[0] == "extra" and p.low != p.high]
+    lacks_ids = not survey.keyed and not survey.flags and FIRST not in survey.sample.columns
+    own_ids = survey.stream.bounded or (survey.keyed and survey.stream.format.startswith("rllib"))
+    for name in (*varying, *survey.left_out):
+        if not survey.flags and _AN_END.search(plain(name)):
+            yield f"No column ends an episode, but {name[:80]} may (--column terminated=NAME, or truncated, or done)."
+        elif lacks_ids and _AN_EPISODE.search(plain(name)):
+            yield (
+                f"No column tells the episodes apart, but {name[:80]} may. --column episode=NAME takes an id for each "
+                "row, and --column first=NAME a flag on each first row."
+            )
+        elif not own_ids and not survey.agents and _AN_ENVIRONMENT.fullmatch(plain(name)):
+            yield (
+                f"Rows were joined whatever their {name[:80]}. If they are of several environments, "
+                "--column agent=NAME keeps each one's steps apart."
+            )
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

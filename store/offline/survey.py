@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.offline.finals import Finals
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.protocol import (
     AGENT,
@@ -66,14 +67,8 @@ class Survey:
     left_out: dict[str, None] = field(default_factory=dict)
     damage: list[str] = field(default_factory=list)
     sample: Steps | None = None
+    finals: Finals = field(default_factory=Finals)
     _fragments: array = field(default_factory=lambda: array("q"))
-    _resets_as_final: int = 0
-    _true_finals: int = 0
-
-    @property
-    def finals_are_resets(self) -> bool:
-        """Whether next_obs on every last step is the following episode's first observation, or zeros."""
-        return self._resets_as_final > 0 and not self._true_finals
 
     def last_fragments(self) -> np.ndarray:
         """For each fragment, in the order that `fragments` gives them, whether no more of its episode follows."""
@@ -102,8 +97,8 @@ class Survey:
             self.agents.update(map(str, np.unique(steps.columns[AGENT])))
         self.keyed |= EPISODE in steps.columns
         self._fragments.extend(hash(label) for label, _ in fragments(steps))
-        if not self.stream.bounded and self.stream.observation_space is None and not self._true_finals:
-            self._inspect_finals(steps)
+        if not self.stream.bounded and self.stream.observation_space is None:
+            self.finals.add(steps.columns)
 
     def _check_agreement(self, steps: Steps) -> None:
         shapes = _shapes(steps, "obs") | _shapes(steps, "action")
@@ -134,21 +129,6 @@ class Survey:
             self.profiles[key].add(column)
         else:
             self.left_out[name_of(key)] = None
-
-    def _inspect_finals(self, steps: Steps) -> None:
-        """Only floats count, since a small discrete observation often equals the next start by chance."""
-        rows = np.flatnonzero(steps.columns[END][:-1])
-        leaves = [(steps.columns["obs", *k[1:]], v) for k, v in steps.columns.items() if k[0] == "next_obs"]
-        if not len(rows) or not any(after.dtype.kind == "f" for _, after in leaves):
-            return
-        reset, zeros, still = (np.ones(len(rows), bool) for _ in range(3))
-        for before, after in leaves:
-            final = after[rows].reshape(len(rows), -1)
-            reset &= (final == before[rows + 1].reshape(final.shape)).all(1)
-            still &= (final == before[rows].reshape(final.shape)).all(1)
-            zeros &= ~final.any(1)
-        self._resets_as_final += int((reset & ~still).sum())
-        self._true_finals += int((~reset & ~zeros).sum())
 
 
 def survey_stream(stream: Stream, records: Iterable[Record], options: ImportOptions) -> Survey:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 
 from replaystore.store import Store
@@ -39,3 +41,23 @@ def test_export_and_merge_take_a_filter(cli, tmp_path):
     merged = cli("merge", tmp_path / "store", tmp_path / "long.npz", tmp_path / "all", "--where", "length > 100")
     assert "Added 400 transitions" in merged.out
     assert "one or more stores" in cli("merge", tmp_path / "all").err
+
+
+def test_a_store_is_no_place_for_an_export_or_for_itself(cli, vectors):
+    assert "inside the store" in cli("export", vectors, vectors / "a.npz").err and not (vectors / "a.npz").exists()
+    assert "both the source and the target" in cli("import", vectors, vectors).err
+
+
+def test_a_missing_episode_points_to_the_command_that_lists_them(cli, vectors):
+    assert "no episode 999. `replaystore episodes`" in cli("show", vectors, 999).err
+
+
+def test_a_run_of_files_with_their_own_options_stands_for_the_first(cli, tmp_path):
+    options = {}
+    for name, steps in (("x", 4), ("y", 6)):
+        np.savez(tmp_path / f"{name}.npz", actions=np.arange(steps) % 2, **{name: np.full((steps, 3), 0.5)})
+        options[str(tmp_path / f"{name}.npz")] = {"columns": {"obs": name}}
+    config = {"algorithm": "bc", "input": list(options), "input_config": options, "steps": 2}
+    (tmp_path / "bc.yaml").write_text(json.dumps(config | {"run_dir": str(tmp_path / "run")}))
+    assert (trained := cli("train", tmp_path / "bc.yaml")).code == 0, trained.err
+    assert cli("info", tmp_path / "run", "--json").json["transitions"] == 4

@@ -145,6 +145,8 @@ def _numbers(array: Any) -> np.ndarray | None:
             return None
         shape.append(int(sizes[0]))
         array = array.flatten()
+    if types.is_decimal(array.type):  # as databases export
+        array = array.cast("float64")
     if array.null_count or not any(
         test(array.type) for test in (types.is_integer, types.is_floating, types.is_boolean)
     ):

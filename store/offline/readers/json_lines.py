@@ -14,6 +14,7 @@ from replaystore.store.errors import InvalidError
 from replaystore.store.offline.naming import find_naming
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.protocol import (
+    FIRST,
     POLICY,
     Columns,
     Key,
@@ -30,6 +31,7 @@ from replaystore.store.offline.readers.lines import blocks, check_is_text, open_
 from replaystore.store.offline.values import from_batch, from_rows, irregular, is_packed, unpack_all
 
 _WORKER_FILE = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json")
+_BOUNDARIES = ("episode", "t", "first", "next_obs", "terminated", "truncated", "done")
 
 
 class _Batch(NamedTuple):
@@ -134,6 +136,8 @@ def _steps(path: Path, batches: Sequence[_Batch], options: ImportOptions) -> Ste
                 raise InvalidError(f"{name} differs in length from the other columns")
             found[leaf] = irregular(0)
     columns = naming.apply(found.__getitem__)
+    if lengths and not any(key[0] in _BOUNDARIES for key in columns):  # no RLlib batch; a line may be an episode
+        columns[FIRST] = np.isin(np.arange(sum(needed[0])), np.cumsum([0, *needed[0][:-1]]))
     if batches[0].policy is not None:
         columns[POLICY] = np.full(len(found[naming.of("action")[0]]), batches[0].policy)
     steps = make_steps(path, {key: column for key, column in columns.items() if not _is_unset(key, column)})

@@ -1,7 +1,11 @@
 """Tables with one step a row, as people and their spreadsheets save them."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
@@ -120,3 +124,10 @@ def test_values_are_cast_to_given_spaces_or_refused(tmp_path, imported):
     ):
         with pytest.raises(InvalidError, match=message):
             imported(source, **given)
+
+
+def test_decimal_columns_are_numbers(tmp_path, imported):
+    table = pa.table({"obs": [[Decimal("0.5"), Decimal("2")]], "action": [1], "reward": [Decimal("-1.25")]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    (episode,), _ = imported(tmp_path / "a.parquet")
+    assert (episode.observations[0].tolist(), episode.total_reward) == ([0.5, 2], -1.25)
