@@ -38,6 +38,7 @@ def _of_sequences(errors: np.ndarray, batch: Mapping[str, Any], shape: Shape) ->
 
     The chunks that one window was split into count together.
     """
+    mask: np.ndarray
     if errors.shape[1] == 1:
         mask = np.ones(errors.shape, bool)
     elif find(batch, "mask") is None:
