@@ -11,6 +11,7 @@ from typing import Any
 
 from gymnasium import Space
 
+from replaystore.store import counters
 from replaystore.store.creation import is_vacant
 from replaystore.store.errors import DamagedError, InvalidError, ReplayStoreError
 from replaystore.store.files import disk_errors
@@ -209,7 +210,10 @@ class _Import:
         findings: Findings,
     ) -> ImportSummary:
         committed = store.counter(self._counter)
-        overlap = self._overlap(store, surveys.values(), committed)
+        # If the store had some of the steps already, the counter stays short of the source. This name marks it whole.
+        whole = f"{self._counter}-whole"
+        is_whole = whole in counters.names(store._log.control)
+        overlap = None if is_whole else self._overlap(store, surveys.values(), committed)
         total, seen, due, repeats, dropped, shown = sum(survey.rows for survey in surveys.values()), 0, 0, 0, 0, 0
         for number, survey in surveys.items():
             joiner = Joiner(survey, self._environment.step_limit, self._options.policy)
@@ -217,7 +221,7 @@ class _Import:
             for episode in joiner.episodes(stage.second_pass(number, survey.stream)):
                 ending = episode.facts.get("ending", _ENDINGS[episode.end])
                 findings.add_episode(episode, ending)
-                held = overlap.steps_held(episode, assemblers[number])
+                held = overlap.steps_held(episode, assemblers[number]) if overlap else episode.length
                 due += episode.length - held
                 if due > committed and held < episode.length:
                     rest = episode.after(held) if held else episode
@@ -229,6 +233,8 @@ class _Import:
             committer.flush()
             repeats, dropped = repeats + joiner.repeats, dropped + joiner.damaged_episodes
         store.sync()
+        if due < seen and not is_whole:
+            store._appender().counter_slot(whole)
         self._progress(100, 100, "writing")
         summary = findings.summary()
         summary.added, summary.repeats, summary.damaged_episodes = max(due - committed, 0), repeats, dropped

@@ -51,7 +51,7 @@ def read(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[Stream]
 
     observed = ", ".join(str(name[-1]) for name in naming.of("obs"))
     assumed = [] if "obs" in options.mapping else [f"The observation is {observed} (--column obs=NAME)."]
-    if sparse := [text_of(name) for name, array in arrays.items() if not array.is_dense and array.lacks_chunks()]:
+    if sparse := [text_of(name) for name, array in arrays.items() if array.lacks_chunks()]:
         assumed.append(f"Chunks that are absent from {', '.join(sparse)} hold the array's fill value, as in Zarr.")
     yield Stream("diffusion-policy-zarr", root, parts, bounded=True, assumed=assumed)
 

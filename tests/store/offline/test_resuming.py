@@ -48,6 +48,17 @@ def test_a_folder_that_has_grown_adds_only_its_new_steps(tmp_path):
     np.testing.assert_array_equal(np.concatenate([e.observations[1:] for e in episodes]), rows(EPISODES)["new_obs"])
 
 
+def test_a_folder_that_has_grown_adds_nothing_again_when_moved_or_deleted_from(tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    for seed, length in enumerate((5, 3)):
+        files.npz(folder / f"{seed}.npz", known((length, "terminated"), seed=seed))
+        assert import_source(folder, tmp_path / "store").added == length
+    assert import_source(shutil.copytree(folder, tmp_path / "b"), tmp_path / "store").added == 0
+    with Store(tmp_path / "store") as store:
+        store.delete([0])
+        assert (import_source(folder, store).added, len(store)) == (0, 3)
+
+
 def test_an_existing_store_keeps_its_spaces_extras_and_capacity(tmp_path):
     box, source = spaces.Box(-9, 9, (3,), np.float64), files.npz(tmp_path / "a", EPISODES)
     with Store(tmp_path / "s", box, spaces.Box(-2, 2, (2,)), capacity=12, extras={"x": spaces.Box(0, 1, ())}) as store:

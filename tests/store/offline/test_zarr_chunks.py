@@ -39,3 +39,8 @@ def test_a_chunk_is_refused_before_it_outgrows_its_shape(codec, tmp_path, import
     finally:
         tracemalloc.stop()
     assert peak < size / 2
+
+
+def test_observations_that_are_only_the_fill_value_are_reported(tmp_path, imported):
+    (dataset(tmp_path / "a", CODECS[0]) / "data/state/0.0").unlink()
+    assert any("absent from state" in line for line in imported(tmp_path / "a")[1].assumed)
