@@ -75,7 +75,7 @@ class _Stream:
             if num_envs is None
             else store.vector_writer(num_envs, tags, counter=counter)
         )
-        self._place = Place(tags, None if num_envs is None else len(self.writer.episode_ids), [])
+        self._place = Place(tags, num_envs, [])
         self._lost: set[int] = set()
 
     def restore(self, place: Place) -> None:
