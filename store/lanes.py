@@ -21,10 +21,10 @@ Which = int | np.ndarray
 def step_parts(schema: Schema, obs: Any, action: Any, extras: Mapping[str, Any] | None) -> list[Any]:
     """A step's values in the order of the schema's columns."""
     parts = flatten(schema.observation_space, obs, "obs") + flatten(schema.action_space, action, "action")
-    if extras or schema.extras:
-        if not schema.extras:
-            raise InvalidError(f"this store has no extras, but got {extras!r:.80}; declare them when you create it")
+    if schema.extra_spaces.spaces:
         parts += flatten(schema.extra_spaces, {} if extras is None else extras, "extras")
+    elif extras is not None and (not isinstance(extras, Mapping) or extras):
+        raise InvalidError(f"this store has no extras, but got {extras!r:.80}; declare them when you create it")
     return parts
 
 

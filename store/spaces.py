@@ -1,6 +1,6 @@
 """Gymnasium spaces as trees of array leaves, and as JSON."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 from replaystore.store.errors import InvalidError
 
 MAX_DEPTH = 32
+_NESTED = (spaces.Dict, spaces.Tuple)
 
 Key = str | int
 
@@ -34,7 +35,7 @@ def leaves(space: Space, keys: tuple[Key, ...] = ()) -> list[Leaf]:
     """The arrays of a space, depth first. Refuses a space that can't be stored."""
     if len(keys) > MAX_DEPTH:
         raise InvalidError(f"a space may be nested {MAX_DEPTH} deep at most; flatten it")
-    if not all(type(key) in (str, int) for key in keys):
+    if not all(isinstance(key, str) or type(key) is int for key in keys):
         raise InvalidError(f"the keys of a Dict space must be text or integers, not {keys[-1]!r}")
     if (children := _children(space)) is not None:
         return [leaf for key, child in children for leaf in leaves(child, (*keys, key))]
@@ -48,18 +49,40 @@ def leaves(space: Space, keys: tuple[Key, ...] = ()) -> list[Leaf]:
     return [Leaf(keys, shape, dtype)]
 
 
-def flatten(space: Space, value: Any, label: str = "value") -> list[Any]:
-    """The parts of a nested value, in the order of `leaves`. Missing and unknown keys are refused."""
+def _check_parts(space: spaces.Dict | spaces.Tuple, value: Any, label: str) -> None:
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
             raise InvalidError(f"{label} must be a dict with the keys {list(space.spaces)}, not {found}")
-    elif isinstance(space, spaces.Tuple):
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space.spaces):
-            raise InvalidError(f"{label} must be a tuple of {len(space.spaces)} parts, as its space is")
     else:
+        sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)
+        if not sized or len(value) != len(space.spaces):
+            raise InvalidError(f"{label} must be a tuple of {len(space.spaces)} parts, as its space is")
+
+
+def flatten(space: Space, value: Any, label: str = "value") -> list[Any]:
+    """The parts of a nested value, in the order of `leaves`. Missing and unknown keys are refused."""
+    if not isinstance(space, _NESTED):
         return [value]
+    _check_parts(space, value, label)
     return [part for key, child in _children(space) or () for part in flatten(child, value[key], f"{label}[{key!r}]")]
+
+
+def by_part(space: Space, steps: Any, label: str) -> Any:
+    """Many steps' values, nested as the space is with the steps innermost, from that form or from a value per step.
+
+    The type tells which, never the length: three observations of three parts would fit either way.
+    """
+    if not isinstance(space, _NESTED):
+        return steps
+    is_dict = isinstance(space, spaces.Dict)
+    listed = isinstance(steps, Sequence) and (is_dict or not isinstance(steps, tuple))
+    listed = listed and all(isinstance(step, Mapping if is_dict else tuple) for step in steps)
+    if (listed or (isinstance(steps, np.ndarray) and steps.ndim)) and len(steps):
+        return unflatten(space, map(list, zip(*(flatten(space, step, label) for step in steps), strict=True)))
+    _check_parts(space, steps, label)
+    parts = {key: by_part(child, steps[key], f"{label}[{key!r}]") for key, child in _children(space) or ()}
+    return parts if is_dict else tuple(parts.values())
 
 
 def unflatten(space: Space, parts: Iterable[Any]) -> Any:
@@ -96,7 +119,7 @@ def to_json(space: Space) -> dict[str, Any]:
         return {"type": "Discrete", **array, "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
         return {"type": "MultiDiscrete", **array, "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-    return {"type": "MultiBinary", **array}
+    return {"type": "MultiBinary", **array, "n": np.asarray(space.n).tolist()}  # type: ignore[attr-defined]
 
 
 def from_json(entry: Mapping[str, Any]) -> Space:
@@ -115,7 +138,7 @@ def from_json(entry: Mapping[str, Any]) -> Space:
         case "MultiDiscrete":
             return spaces.MultiDiscrete(entry["nvec"], entry["dtype"], start=entry["start"])
         case "MultiBinary":
-            return spaces.MultiBinary(entry["shape"][0] if len(entry["shape"]) == 1 else entry["shape"])
+            return spaces.MultiBinary(entry["n"])
     raise InvalidError(f"unknown kind of space {entry['type']!r}")
 
 
@@ -123,6 +146,8 @@ def same_space(one: Space, other: Space) -> bool:
     """Exact equality, bounds included. The order of a Dict's keys doesn't matter, since values are read by key."""
     mine, theirs = _children(one), _children(other)
     if mine is None or theirs is None:
+        if isinstance(one, spaces.MultiBinary) and isinstance(other, spaces.MultiBinary):
+            return one.shape == other.shape  # 3 and [3] are two spellings
         return to_json(one) == to_json(other)
     left, right = dict(mine), dict(theirs)
     return (

@@ -19,6 +19,7 @@ from replaystore.store.files import disk_errors, reserve
 from replaystore.store.lanes import blank_frame, step_parts
 from replaystore.store.mapping import address_of
 from replaystore.store.schema import Array
+from replaystore.store.spaces import by_part
 from replaystore.store.values import cast, ending_flags
 
 HEAP_BYTES = 1 << 24
@@ -154,6 +155,10 @@ def append_episode(
     flags = ending_flags(ending) | (0 if final_observation else at.NO_OBSERVATION)
     if not hasattr(rewards, "__len__") or getattr(rewards, "shape", None) == () or not (length := len(rewards)):
         raise InvalidError("rewards must have one entry for each step, and an episode needs at least one step")
+    observations = by_part(schema.observation_space, observations, "obs")
+    actions = by_part(schema.action_space, actions, "action")
+    if schema.extras and extras is not None:
+        extras = by_part(schema.extra_spaces, extras, "extras")
     first: list[np.ndarray] = []
     values: list[np.ndarray] = []
     for part, column in zip(step_parts(schema, observations, actions, extras), schema.columns, strict=True):

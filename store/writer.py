@@ -174,7 +174,7 @@ class Writer(_Streams):
             appender = self._ready()
         if self._lane[commit.LANE_EPISODE] == commit.NOT_RESET:
             raise StateError("no episode is open; call reset() first, and again after each episode's end")
-        if self._flat and not extras:
+        if self._flat and extras is None:
             _stage(next_obs, self._slots[0])
             _stage(action, self._slots[1])
         else:

@@ -132,3 +132,44 @@ def test_a_cast_keeps_the_value_or_is_refused(value, name):
 def test_casts_that_would_change_a_value(value, name):
     with pytest.raises(InvalidError):
         cast(value, (), np.dtype(name), "x")
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("form", [list, np.array, lambda rows: tuple(zip(*rows, strict=True))])
+def test_an_episode_of_tuples_is_never_transposed(path, steps, form):
+    hand = Tuple([Discrete(99)] * 3)
+    rows = [(t, 10 + t, 20 + t) for t in range(steps + 1)]
+    with Store(path, hand, hand) as store:
+        episode = store.episode(store.append_episode(form(rows), form(rows[1:]), [0] * steps))
+    assert list(zip(*episode.observations, strict=True)) == rows
+    assert list(zip(*episode.actions, strict=True)) == rows[1:]
+
+
+def test_an_episode_may_be_a_list_of_dicts_or_a_dict_of_lists(path):
+    space = Dict([(np.str_("pair"), Tuple([Discrete(9), Discrete(9)]))])
+    with Store(path, space, Discrete(2), extras={"value": Discrete(9)}) as store:
+        store.append_episode([{"pair": (1, 2)}, {"pair": (3, 4)}], [0], [0], extras=[{"value": 5}])
+        store.append_episode({"pair": [(1, 2), (3, 4)]}, [0], [0], extras={"value": [5]})
+        for episode in map(store.episode, (0, 1)):
+            assert np.array_equal(episode.observations["pair"], [[1, 3], [2, 4]])
+            assert episode.extras["value"].tolist() == [5]
+        with pytest.raises(InvalidError, match="pair"):
+            store.append_episode([{"pair": (1, 2)}, {"pear": (3, 4)}], [0], [0], extras=[{"value": 5}])
+
+
+@pytest.mark.parametrize(("n", "other"), [(3, [3]), ([3], 3)])
+def test_bits_come_back_as_they_were_spelled(path, n, other):
+    Store(path, MultiBinary(n), Discrete(2)).close()
+    with Store(path, MultiBinary(other), Discrete(2)) as store:
+        assert store.observation_space == MultiBinary(n)
+
+
+def test_undeclared_extras_are_refused_whatever_they_are(path):
+    with Store(path, Discrete(2), Discrete(2)) as store:
+        writer = store.writer()
+        writer.reset(0)
+        for extras in (np.zeros(2), 0.0, {"logp": 0.0}):
+            with pytest.raises(InvalidError, match="no extras"):
+                writer.step(0, 0, 0, False, False, extras)
+        writer.step(0, 0, 0, False, False, {})
+        assert len(store) == 1
