@@ -1,7 +1,8 @@
 """Recording a Gymnasium environment as it is used."""
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -36,6 +37,8 @@ class Record:
     ) -> None:
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise InvalidError(f"Record needs a Gymnasium environment or vector environment, not {env!r:.80}")
+        if not hasattr(store, "vector_writer"):  # a served store is no Store
+            raise InvalidError(f"Record needs a store, not {store!r:.80}; open one with Store(path, ...)")
         self._store = store
         self._stack = () if frame_stack is None else (whole_number(frame_stack, "frame_stack"),)
         if store.extra_spaces:
@@ -58,6 +61,15 @@ class Record:
                 advice = "; with frame_stack, create the store with the space of one frame" if stack else ""
                 raise InvalidError(f"the environment's {name} space {space} doesn't fit the store's {stored}{advice}")
 
+    @contextlib.contextmanager
+    def _all_or_interrupted(self) -> Iterator[None]:
+        """Once the environment has moved on unrecorded, a later step would join the wrong observations."""
+        try:
+            yield
+        except BaseException:
+            self._writer._abandon()
+            raise
+
     def _newest(self, obs: Any, axis: int) -> Any:
         if not self._stack:
             return obs
@@ -74,6 +86,11 @@ class _RecordEnv(Record, gymnasium.Wrapper):
     _ended = False
 
     @property
+    def spec(self) -> Any:
+        """Gymnasium builds environments again from this, as its checker does. Those are not recorded."""
+        return self.env.spec
+
+    @property
     def _resets_itself(self) -> bool:
         env = self.env
         while isinstance(env, gymnasium.Wrapper) and not isinstance(env, gymnasium.wrappers.Autoreset):
@@ -81,8 +98,9 @@ class _RecordEnv(Record, gymnasium.Wrapper):
         return isinstance(env, gymnasium.Wrapper)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        self._writer.reset(self._newest(obs, 0), seed)
+        with self._all_or_interrupted():
+            obs, info = self.env.reset(seed=seed, options=options)
+            self._writer.reset(self._newest(obs, 0), seed)
         self._ended = False
         return obs, info
 
@@ -95,7 +113,7 @@ class _RecordEnv(Record, gymnasium.Wrapper):
             else:
                 self._writer.step(taken, self._newest(obs, 0), reward, terminated, truncated)
         except BaseException:
-            self._writer._abandon()  # the environment has moved on, so a later step would join the wrong observations
+            self._writer._abandon()  # as `_all_or_interrupted` does, without its cost on every step
             raise
         self._ended = bool(terminated or truncated)
         return obs, reward, terminated, truncated, info
@@ -123,8 +141,9 @@ class _RecordVectorEnv(Record, VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask")  # before the environment pops it
-        obs, info = self.env.reset(seed=seed, options=options)
-        self._writer.reset(self._newest(obs, 1), self._seeds(seed), mask=mask)
+        with self._all_or_interrupted():
+            obs, info = self.env.reset(seed=seed, options=options)
+            self._writer.reset(self._newest(obs, 1), self._seeds(seed), mask=mask)
         self._awaiting_reset = False if mask is None else self._awaiting_reset & ~mask
         return obs, info
 
@@ -140,18 +159,15 @@ class _RecordVectorEnv(Record, VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         taken, mode = _kept(actions), self._mode
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
-        ended = np.logical_or(terminated, truncated)
-        skipped = np.broadcast_to(self._awaiting_reset, ended.shape)
-        begun = ended if mode is AutoresetMode.SAME_STEP else skipped
-        try:
+        with self._all_or_interrupted():  # when one member raises, others have already stepped
+            obs, rewards, terminated, truncated, info = self.env.step(actions)
+            ended = np.logical_or(terminated, truncated)
+            skipped = np.broadcast_to(self._awaiting_reset, ended.shape)
+            begun = ended if mode is AutoresetMode.SAME_STEP else skipped
             reached = self._with_final(obs, ended, info) if mode is AutoresetMode.SAME_STEP and ended.any() else obs
             self._writer.step(taken, self._newest(reached, 1), rewards, terminated, truncated, mask=~skipped)
-        except BaseException:
-            self._writer._abandon()
-            raise
-        if begun.any():
-            self._writer.reset(self._newest(obs, 1), mask=begun)
+            if begun.any():
+                self._writer.reset(self._newest(obs, 1), mask=begun)
         self._awaiting_reset = ended if mode is AutoresetMode.NEXT_STEP else False
         return obs, rewards, terminated, truncated, info
 

@@ -2,6 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import Autoreset, FrameStackObservation, TimeLimit, TransformObservation
 
@@ -164,3 +165,40 @@ def test_what_does_not_fit_is_refused_at_once(store, tmp_path):
         pytest.raises(InvalidError, match="extras"),
     ):
         Record(Counter(1), other)
+
+
+def test_a_refused_reset_joins_no_episodes(path):
+    env = Counter(9)
+    with Store(path, env.observation_space, env.action_space) as store:
+        env = Record(env, store)
+        env.reset()
+        env.step(np.zeros(1, np.float32))
+        with pytest.raises(InvalidError, match="seed"):
+            env.reset(seed=-1)
+        with pytest.raises(StateError, match="reset"):
+            env.step(np.zeros(1, np.float32))
+        assert [(episode.length, episode.ending) for episode in store.episodes()] == [(1, "interrupted")]
+
+
+def test_a_vector_step_that_raises_halfway_skips_no_observation(path):
+    envs = SyncVectorEnv([lambda: Counter(9), lambda: Counter(1)], autoreset_mode=AutoresetMode.DISABLED)
+    with Store(path, envs.single_observation_space, envs.single_action_space) as store:
+        envs, actions = Record(envs, store), np.zeros((2, 1), np.float32)
+        envs.reset()
+        envs.step(actions)
+        with pytest.raises(AssertionError):  # the second one has ended, and the first steps before that is noticed
+            envs.step(actions)
+        envs.reset(options={"reset_mask": np.array([False, True])})
+        with pytest.raises(StateError, match="reset"):
+            envs.step(actions)
+        assert store.episode(0).observations.ravel().tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_gymnasium_accepts_a_recorded_environment(path):
+    env = gymnasium.make("CartPole-v1")
+    with Store(path, env.observation_space, env.action_space) as store:
+        check_env(Record(env, store), skip_render_check=True)
+        assert len(store)
+    with pytest.raises(InvalidError, match="needs a store"):
+        Record(env, path)
