@@ -53,6 +53,8 @@ def _build(draft: Path, root: Path, schema: Schema, state: State) -> None:
             (draft / CONTROL / name).touch()
         create_records(draft / CONTROL, state)
         sync_folder(draft / CONTROL)
+        if root.exists():  # an empty folder, which may have been made private or shared on purpose
+            shutil.copymode(root, draft)
         os.rename(draft, root)
     except BaseException as error:
         shutil.rmtree(draft, ignore_errors=True)

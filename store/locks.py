@@ -135,9 +135,19 @@ class Mutex:
                 self._taken = False
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
 
+    def check_not_interrupted(self) -> None:
+        """Refuse a signal handler that runs while its own thread holds the lock."""
+        if self._taken and self.threads.acquire(blocking=False):
+            taken = self._taken  # another thread may have let go since the first look
+            self.threads.release()
+            if taken:
+                raise BusyError(
+                    f"this thread was interrupted while it held {self._file.path}; let that call finish first"
+                )
+
     def _descriptor_if_free(self) -> int:
         if self._taken:
-            raise BusyError(f"this thread was interrupted while it held {self._file.path}; let that call finish first")
+            self.check_not_interrupted()
         return self.fileno()
 
     def _queue(self) -> None:

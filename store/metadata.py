@@ -140,10 +140,11 @@ def read_json(path: Path) -> Any:
 
 def read_schema(root: Path) -> Schema:
     path, was_store = root / METADATA, any((root / CONTROL / name).is_file() for name in ("durable", SPARE))
+    occupied = root.is_file() or (root.is_dir() and any(root.iterdir()))  # first, as a creator may be about to finish
     if not path.is_file():
         if was_store:
             raise DamagedError(f"{path} is missing; {SALVAGE}")
-        if root.is_file() or (root.is_dir() and any(root.iterdir())):
+        if occupied:
             raise InvalidError(f"{root} exists and is not a store; use another path, or `replaystore import` it")
         raise NotFoundError(f"there is no store at {root}; give observation_space and action_space to create one")
     group = read_json(path)

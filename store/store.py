@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ import numpy as np
 from gymnasium import Space
 
 from replaystore.store import budget, counters, creation, liveness, priorities, schema, snapshots, syncing
+from replaystore.store.control import read_durable
 from replaystore.store.display import store_html
 from replaystore.store.episodes import Episode, EpisodeInfo, EpisodeList, Summary, summarise, summarise_all, with_steps
 from replaystore.store.errors import DiskError, InvalidError, ReadOnlyError, ReplayStoreError, StateError
@@ -36,6 +38,21 @@ _every_store: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 def _bound(value: int | None, label: str) -> int:
     return 0 if value is None else whole_number(value, label, most=ROW_MASK if label == "capacity" else 1 << 62)
+
+
+def _root(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InvalidError(f"a store needs the path of a folder, not {path!r:.80}")
+    if isinstance(path, str) and re.match(r"\w+://", path):  # Zarr's users may expect these to work
+        raise InvalidError(f"{path} is a URL, and a store must be on a local file system; give the path of a folder")
+    return Path(path).expanduser().resolve()
+
+
+def _mismatch(bounds: Mapping[str, int], state: State) -> str | None:
+    for name, wanted in bounds.items():
+        if wanted and wanted != (stored := getattr(state, name)):
+            return f"has {name}={stored or None}, not {wanted}; leave {name} out, or resize the store"
+    return None
 
 
 def _listed(ids: int | Iterable[int]) -> list[int]:
@@ -63,7 +80,10 @@ class Store:
         codecs: Mapping[str, str] | None = None,
         readonly: bool = False,
     ) -> None:
-        root = Path(path).expanduser().resolve()
+        root = _root(path)
+        for name, given in {"extras": extras, "codecs": codecs}.items():
+            if given is not None and not isinstance(given, Mapping):
+                raise InvalidError(f"{name} must be a dict by name, not {given!r:.80}")
         bounds = {"capacity": _bound(capacity, "capacity"), "max_bytes": _bound(max_bytes, "max_bytes")}
         with disk_errors(root):
             if observation_space is not None and action_space is not None and not readonly and creation.is_vacant(root):
@@ -76,14 +96,17 @@ class Store:
             schema.check_matches(found, observation_space, action_space, extras, codecs)
         except InvalidError as error:
             raise InvalidError(f"{root} holds another kind of store: {error}") from None
+        with disk_errors(root):
+            doubtful = any(bounds.values()) and _mismatch(bounds, read_durable(root / CONTROL / "durable").state)
+        if doubtful and not readonly:
+            Store(root, capacity=capacity, max_bytes=max_bytes, readonly=True).close()  # refuses without writing
         self._log = Log(root, found, readonly=readonly)
         self._snapshot: str | None = None
         self._writing: Appender | None = None
         self._joining = threading.Lock()
-        for name, wanted in bounds.items():
-            if wanted and wanted != (stored := getattr(self, name)):
-                self._log.close()
-                raise InvalidError(f"{root} has {name}={stored}, not {wanted}; leave {name} out, or resize the store")
+        if problem := _mismatch(bounds, self._log.state()):
+            self._log.close()
+            raise InvalidError(f"{root} {problem}")
         _every_store.add(self)
 
     @property
@@ -313,6 +336,7 @@ class Store:
     def close(self) -> None:
         """Sync and let go of the files. Never needed to survive a kill."""
         log = self._log
+        log.commit_lock.check_not_interrupted()
         try:
             if self._writing is not None and not self._writing.stopped:
                 self._writing.stop(wait=True)

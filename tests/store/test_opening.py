@@ -154,3 +154,29 @@ def test_reading_imports_no_heavy_library(path):
         "print([name for name in ('torch', 'numba', 'zarr') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[]\n"
+
+
+def test_refusing_another_capacity_changes_no_byte(path):
+    with create(path, capacity=100) as store:
+        append(store, 1, 5)
+    before = files(path)
+    with pytest.raises(InvalidError, match="capacity=100"):
+        create(path, capacity=50)
+    assert files(path) == before
+
+
+@pytest.mark.parametrize(
+    ("place", "options"),
+    [("s3://bucket/a", {}), (None, {}), ("a\0", {}), ("a", {"extras": ["logp"]}), ("a", {"codecs": "lz4"})],
+)
+def test_mistyped_arguments_create_nothing(tmp_path, monkeypatch, place, options):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidError):
+        Store(place, PLAIN, ACTIONS, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_private_folder_stays_private(path):
+    path.mkdir(0o700)
+    create(path).close()
+    assert path.stat().st_mode & 0o777 == 0o700
