@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import queue
 import threading
 import time
 import weakref
@@ -59,7 +60,8 @@ class Appender:
         self._unchecked_bytes = 0
         self._pace: tuple[float, int] | None = None  # when room was last made, and the head then
         self._unmap()
-        self._wake, self.stopped, self._joined = threading.Event(), False, False
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe to use from `__del__`
+        self.stopped = self._joined = False
         self._thread = threading.Thread(target=self._sync_periodically, name="replaystore-sync", daemon=True)
         self._thread.start()
         _every_appender.add(self)
@@ -186,8 +188,8 @@ class Appender:
         with self._settled() as state:
             # Other writers may have gone past `ends`; the commit then asks again.
             self._map(state, State(*map(max, state._replace(head=state.head + 1), ends)))
-        if state.tail >> self.log.schema.least_shift:
-            self._wake.set()
+        if state.tail >> self.log.schema.least_shift and self._wake.empty():
+            self._wake.put(None)
 
     def _budget_frames(self, coming: int) -> None:
         self._unchecked_bytes += coming
@@ -230,7 +232,10 @@ class Appender:
     def _release_evicted(self) -> None:
         """An unlinked chunk takes space until it is unmapped."""
         self.log.view()
-        with self._threads:
+        while not self._threads.acquire(timeout=0.1):
+            if self._joined:  # by a signal handler, perhaps, whose thread has the lock
+                return
+        try:
             chunks, state = self._chunks, self.log.live.read()
             ranges = [
                 range(min(max(known.start, array.span(state)[0] >> array.shift), known.stop), known.stop)
@@ -238,12 +243,14 @@ class Appender:
             ]
             if ranges != chunks.ranges:
                 self._use(Chunks(chunks.root, chunks.arrays, ranges, Access.WRITE, chunks))
+        finally:
+            self._threads.release()
 
     def _sync_periodically(self) -> None:
         synced, complaint = -1, ""
         while True:
-            self._wake.wait(SYNC_SECONDS)
-            self._wake.clear()
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=SYNC_SECONDS)
             if self._joined:
                 return
             last = self.stopped  # its store was dropped unclosed, so nobody else will sync
@@ -261,7 +268,7 @@ class Appender:
     def stop(self, *, wait: bool) -> None:
         """From here on, this process's open episodes count as interrupted."""
         self._joined, self.stopped = wait, True
-        self._wake.set()
+        self._wake.put(None)
         if wait:
             self._thread.join()
             with self._threads:

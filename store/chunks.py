@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -83,9 +82,16 @@ class Chunks:
             raise DamagedError(f"{path} has {mapping.file_size:,} of its {array.chunk_bytes:,} bytes; {SALVAGE}")
         return mapping, mapping.array(array.dtype, array.shape) if array.codec == "raw" else mapping.array(np.uint8)
 
-    @cached_property
+    @property
     def table(self) -> np.ndarray:
         """Maps every chunk, and tells kernels where those of the uncompressed arrays are (these come first)."""
+        # Before Python 3.12, `cached_property` holds a lock that a child forked meanwhile would wait on for ever.
+        try:
+            return self.__dict__["table"]
+        except KeyError:
+            return self.__dict__.setdefault("table", self._tabulate())
+
+    def _tabulate(self) -> np.ndarray:
         count = sum(array.codec == "raw" for array in self.arrays)
         headers: list[int] = [count]
         addresses: list[int] = []

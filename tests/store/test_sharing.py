@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from replaystore.sampler import Prioritized, Sampler, Transitions, Uniform
-from replaystore.store import BusyError, EmptyError, StateError, Store, appender, log
+from replaystore.store import BusyError, EmptyError, StateError, Store, appender, chunks, log
+from replaystore.store import frames as frame_files
 from replaystore.store.verify import verify
 from tests.store.processes import Child, die, in_child, shared_words, wait_for
 from tests.store.streams import Stream, append, assert_sound, check_batch, contents, create, obs
@@ -254,3 +255,62 @@ def test_verify_beside_a_writer_finds_nothing(path, small_chunks):
         for _ in range(40):
             assert verify(path).problems == []
         assert child.wait(os.WNOHANG) is None
+
+
+def test_closing_in_the_middle_of_a_commit_is_refused_and_harmless(path, monkeypatch):
+    """As a signal handler would."""
+
+    def append_frames(*arguments, append=frame_files.append):
+        append(*arguments)
+        with pytest.raises(BusyError, match="interrupted"):
+            store.close()
+
+    def run():
+        monkeypatch.setattr(frame_files, "append", append_frames)
+        Stream(store, 1, 9).steps(3)
+
+    with create(path, frames=True) as store:
+        assert in_child(run) == 0
+        assert contents(store)["added"] == 3
+
+
+def test_a_signal_handler_can_close_while_the_sync_thread_waits(path, monkeypatch):
+    def run():
+        monkeypatch.setattr(appender, "SYNC_SECONDS", 0.01)
+        monkeypatch.setattr(log, "COMMIT_TIMEOUT", 0.1)
+        store = create(path)
+        writer = Stream(store, 1, 9)
+        with store._log.commit_lock.threads:  # as it is when a step's kernel returns
+            writer.step()
+            time.sleep(0.05)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            store.close()
+
+    assert in_child(run) == 0
+    assert_sound(path)
+
+
+def test_a_child_forked_while_another_thread_maps_chunks_can_map_its_own(store, path, monkeypatch):
+    append(store, 1, 3)
+    inside, forked, mapped = threading.Event(), threading.Event(), chunks.Chunks.mapped
+
+    def slowly(*arguments):
+        if threading.current_thread() is thread:
+            inside.set()
+            forked.wait()
+        return mapped(*arguments)
+
+    def run():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        Store(path, readonly=True)._log.mapped_view()
+
+    monkeypatch.setattr(chunks.Chunks, "mapped", slowly)
+    (thread := threading.Thread(target=Store(path, readonly=True)._log.mapped_view)).start()
+    try:
+        inside.wait()
+        assert in_child(run) == 0
+    finally:
+        forked.set()
+        thread.join()
