@@ -96,10 +96,23 @@ def _check_latest(log: Log, report: Report, progress: Progress) -> None:
         if check.run(progress):
             break
     report.transitions = view.state.held
+    if log.live is not log.shared:
+        _check_nothing_cut(log, view.state, report)
     for folder in metadata.derived_folders(log.root):
         if folder.name.startswith(metadata.DERIVED_PREFIXES[0]):
             with _noting(report):
                 _check_derived(log, view.state, folder, report)
+
+
+def _check_nothing_cut(log: Log, state: State, report: Report) -> None:
+    """Opening a copy drops an unsound end, which a flipped bit makes just as a busy writer does."""
+    durable = read_durable(log.control / "durable")
+    synced = durable.state
+    if durable.copied and (state.head < synced.head or state.note_head < synced.note_head):
+        report.add(
+            f"this copy is sound up to row {state.head:,} of the {synced.head:,} that were synced: its end is damaged, "
+            "or it was copied while being written; copy it again, since opening it for writing drops the rest"
+        )
 
 
 def _check_snapshot(log: Log, name: str, report: Report, progress: Progress) -> None:

@@ -258,3 +258,12 @@ def test_the_commands(cli, simple, tmp_path):  # noqa: F811
     assert cli("repair", simple, tmp_path / "other", "--json").json["damaged_rows"] == 1
     code, _, err = cli("verify", tmp_path / "absent")
     assert code == 1 and "no store" in err
+
+
+def test_a_flipped_bit_in_the_last_row_of_an_unclosed_copy_is_found(store, tmp_path):
+    append(store, 1, 3), append(store, 2, 3)
+    store.sync()
+    shutil.copytree(store.path, copy := tmp_path / "copy")
+    assert_sound(copy)
+    flip(copy / "reward" / "c.0", 8 * 7)
+    assert "row 4 of the 8" in verify(copy).problems[0]
