@@ -12,18 +12,19 @@ import os
 import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaystore.store.offline.limits import GiB
-from replaystore.store.offline.protocol import Damage, Record, Repeats, Steps, Stream, damage, guarded
+from replaystore.store.offline.protocol import Columns, Damage, Record, Repeats, Steps, Stream, damage, guarded
 
 _HEADER = struct.Struct("<QQQ")  # bytes of JSON, bytes of the whole body, the body's sum
 _MAX_BYTES = 8 * GiB  # parts beyond this, which are mostly decoded video, are decoded twice
 _MAX_PIECES = 64  # of one write; more are small ones, and quicker joined
+_MIN_SHRUNK_BYTES = 1 << 16
 
 
 class Stage:
@@ -80,6 +81,7 @@ class Stage:
         self._file.truncate(self._end)
 
     def _append(self, records: list[Record]) -> None:
+        records = [replace(r, columns=_shrunk(r.columns)) if isinstance(r, Steps) else r for r in records]
         described = _padded(json.dumps([_describe(record) for record in records]).encode())
         pieces: list[Any] = [described]
         for array in (array for r in records if isinstance(r, Steps) for array in r.columns.values()):
@@ -112,7 +114,7 @@ class Stage:
             for key, dtype, shape in values.pop("columns"):
                 columns[tuple(key)] = array = np.ndarray(shape, dtype, data, offset)
                 offset += array.nbytes + -array.nbytes % 8
-            yield Steps(columns=columns, **values)
+            yield Steps(columns=_restored(columns), **values)
         page = start - start % mmap.PAGESIZE
         data.madvise(mmap.MADV_DONTNEED, page, offset - page)  # or the whole log would count as resident
 
@@ -122,6 +124,32 @@ def _loaded(stream: Stream, load: Callable[[], Iterable[Record]]) -> Iterator[Re
         yield from load()
     except Exception as error:
         yield damage(str(stream.path), error)
+
+
+def _shrunk(columns: Columns) -> Columns:
+    """Of a large next_obs, only the rows that are not bit for bit the following row's obs, and where they go."""
+    kept = dict(columns)
+    for key, after in columns.items():
+        if key[0] != "next_obs" or after.nbytes < _MIN_SHRUNK_BYTES:
+            continue
+        before = columns.get(("obs", *key[1:]))
+        if before is not None and (before.shape, before.dtype) == (after.shape, after.dtype) and after.itemsize <= 8:
+            these, those = (
+                np.ascontiguousarray(a).reshape(-1).view(f"u{a.itemsize}") for a in (after[:-1], before[1:])
+            )
+            differs = np.arange(len(after)) == len(after) - 1
+            differs[np.flatnonzero(these != those) // (after.size // len(after))] = True
+            kept[key], kept["rows", *key[1:]] = after[differs], np.flatnonzero(differs)
+    return kept
+
+
+def _restored(columns: Columns) -> Columns:
+    for key in [key for key in columns if key[0] == "rows"]:
+        following, before = ("next_obs", *key[1:]), columns["obs", *key[1:]]
+        after = np.concatenate([before[1:], before[-1:]], dtype=before.dtype)
+        after[columns.pop(key)] = columns[following]
+        columns[following] = after
+    return columns
 
 
 def _describe(record: Record) -> tuple[str, dict[str, Any]]:

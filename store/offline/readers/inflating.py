@@ -64,7 +64,7 @@ class _Bands:
             return failed
         return self._pool.submit(self._band, chunks)
 
-    def _band(self, chunks: list[tuple[tuple[int, ...], int, bytes]]) -> np.ndarray:
+    def _band(self, chunks: list[tuple[Any, ...]]) -> np.ndarray:
         # h5py chunks a table by column, and copying columns is quick only into an array that is laid out by column.
         by_column = math.prod(self._chunks[1:]) == 1
         band = np.empty((self._chunks[0], *self.shape[1:]), self.dtype, "F" if by_column else "C")

@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from tests.store.offline.files import assert_same, d4rl_arrays, hdf5, known
+
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.random((7, 3), np.float32) + 1
 PICTURES = RANDOM.integers(1, 255, (7, 8, 8, 3), np.uint8)
@@ -71,3 +73,10 @@ def test_an_unused_column_that_may_part_episodes_is_named_with_its_option(name, 
     assert name in warning and f"--column {role}=" in warning
     episodes, summary = imported(tmp_path / "a.csv", columns={role: name})
     assert [episode.length for episode in episodes] == [3, 3] and not summary.warnings
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f8"])
+def test_final_observations_survive_a_block_that_is_logged_without_its_repeats(dtype, tmp_path, imported):
+    wanted = known((900, "truncated"), (1, "truncated"), (700, "terminated"), (400, "truncated"), obs_size=20)
+    arrays = {name: array.astype(dtype) if "obs" in name else array for name, array in d4rl_arrays(wanted).items()}
+    assert_same(imported(hdf5(tmp_path / "a.h5", arrays))[0], wanted)
