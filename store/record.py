@@ -86,7 +86,7 @@ class _RecordEnv(Record, gymnasium.Wrapper):
     _ended = False
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Any:  # type: ignore[override]
         """Gymnasium builds environments again from this, as its checker does. Those are not recorded."""
         return self.env.spec
 
