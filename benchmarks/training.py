@@ -30,6 +30,7 @@ SMOOTHING = 20
 TO_THE_END = ["stop=null", "evaluation_interval=null", f"metrics_num_episodes_for_smoothing={SMOOTHING}"]
 PLAIN_DQN = ["double_q=false", "dueling=false", "n_step=1", "replay_buffer_config.prioritized_replay=false"]
 EARLY_SAC = ["steps=6000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
+ZOO_PPO = ["num_epochs=20", "gamma=0.98", "lambda=0.8"]  # RL Baselines3 Zoo's, where the recurrent example has its own
 NORMALIZED = "actions_in_input_normalized=true"
 
 
@@ -44,10 +45,10 @@ EXPERIMENTS = {
     "dqn": Experiment("cartpole_dqn", [*TO_THE_END, *PLAIN_DQN, "steps=50000"], (OURS, THEIRS)),
     "sac": Experiment("pendulum_sac", TO_THE_END, (OURS, THEIRS)),
     "ppo": Experiment("cartpole_ppo", TO_THE_END, (OURS, THEIRS)),
-    "recurrent-ppo": Experiment("cartpole_recurrent_ppo", TO_THE_END, (OURS, THEIRS)),
-    "recurrent-ppo-stopping": Experiment("cartpole_recurrent_ppo", []),
-    "memoryless-ppo": Experiment(
-        "cartpole_recurrent_ppo", [*TO_THE_END, "model.use_lstm=false", "model.fcnet_hiddens=[64]"]
+    "zoo-recurrent-ppo": Experiment("cartpole_recurrent_ppo", [*TO_THE_END, *ZOO_PPO], (OURS, THEIRS)),
+    "recurrent-ppo": Experiment("cartpole_recurrent_ppo", []),
+    "zoo-memoryless-ppo": Experiment(
+        "cartpole_recurrent_ppo", [*TO_THE_END, *ZOO_PPO, "model.use_lstm=false", "model.fcnet_hiddens=[64]"]
     ),
     "iql": Experiment("pendulum_iql", ["input=EXPERT", NORMALIZED]),
     "short-sac": Experiment("pendulum_sac", EARLY_SAC, (OURS, THEIRS)),
@@ -61,7 +62,7 @@ FIGURES = {
         "DQN, CartPole": ["dqn"],
         "SAC, Pendulum": ["sac"],
         "PPO, CartPole": ["ppo"],
-        "PPO, CartPole without velocities": ["recurrent-ppo", "memoryless-ppo"],
+        "PPO, CartPole without velocities": ["zoo-recurrent-ppo", "zoo-memoryless-ppo"],
     },
     "evaluations": {
         "Prioritized DQN, CartPole": ["prioritized-dqn"],

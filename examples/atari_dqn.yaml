@@ -1,10 +1,10 @@
 # Rainbow on Pong, with the settings of Hessel et al., 2018. Needs the atari extra, and in practice a GPU.
 # The store keeps each grey frame once, compressed, and the sampler stacks four.
+# Pong pays 1 or -1. For other games, add: clip_rewards=true
 algorithm: dqn
 env: ALE/Pong-v5
 steps: 5000000
 frame_stack: 4
-clip_rewards: true
 num_gpus: 1
 
 double_q: true

@@ -7,10 +7,10 @@ num_envs_per_env_runner: 8
 rollout_fragment_length: 32
 train_batch_size: 256
 minibatch_size: 256
-num_epochs: 20
+num_epochs: 10
 
-gamma: 0.98
-lambda: 0.8
+gamma: 0.99
+lambda: 0.95
 lr: [[0, 1e-3], [100000, 0]]
 clip_param: [[0, 0.2], [100000, 0]]
 optimizer: {type: Adam, eps: 1e-5}

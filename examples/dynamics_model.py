@@ -33,20 +33,23 @@ EPOCHS = 20
 class ForwardModel:
     """A callback that learns how Pendulum's observation changes under an action."""
 
-    def __init__(self) -> None:
-        self.network = nn.Sequential(nn.Linear(3 + 1, 64), nn.SiLU(), nn.Linear(64, 3))
-        self.optimizer = torch.optim.Adam(self.network.parameters(), lr=3e-3)
-        self.sampler: Sampler | None = None
+    run: Run | None = None
+
+    def begin(self, run: Run) -> None:
+        """What is kept goes into every checkpoint, and comes back after a resume."""
+        self.run = run
+        with torch.random.fork_rng():  # the agent's random numbers stay as they were
+            self.network = run.keep("network", nn.Sequential(nn.Linear(3 + 1, 64), nn.SiLU(), nn.Linear(64, 3)))
+        self.optimizer = run.keep("optimizer", torch.optim.Adam(self.network.parameters(), lr=3e-3))
+        self.sampler = run.keep("sampler", Sampler(run.store, keys=["obs", "action", "next_obs"], seed=0))
 
     def error(self, batch: Mapping[str, Any]) -> Tensor:
         change = self.network(torch.cat([batch["obs"], batch["action"]], 1))
         return (batch["obs"] + change - batch["next_obs"]).square().mean()
 
     def __call__(self, run: Run) -> None:
-        if self.sampler is None:  # what is kept goes into every checkpoint, and comes back after a resume
-            self.sampler = run.keep("sampler", Sampler(run.store, keys=["obs", "action", "next_obs"], seed=0))
-            run.keep("network", self.network)
-            run.keep("optimizer", self.optimizer)
+        if run is not self.run:
+            self.begin(run)
         if run.steps % STEPS_BETWEEN_FITS:
             return
 
@@ -64,7 +67,6 @@ class ForwardModel:
 
 
 def main(overrides: list[str]) -> Result:
-    torch.manual_seed(0)
     return train(CONFIG, overrides, callbacks=ForwardModel())
 
 

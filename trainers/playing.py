@@ -1,5 +1,7 @@
 """Using a run's policy: `load_agent`, `evaluate` and `collect`."""
 
+import dataclasses
+import logging
 import os
 import secrets
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, registry
+from gymnasium.spaces import Box
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
@@ -17,13 +20,15 @@ from replaystore.store.errors import InvalidError
 from replaystore.trainers.algorithms.catalogue import LEARNERS
 from replaystore.trainers.collection.agent import Agent
 from replaystore.trainers.collection.environments import EnvFactory, EnvMaker
-from replaystore.trainers.collection.evaluation import Player, summarise
+from replaystore.trainers.collection.evaluation import LONGEST_EPISODE, Player, summarise
 from replaystore.trainers.collection.runner import Order, RunnerJob
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
 from replaystore.trainers.networks.policies import Exploration, Policy
 from replaystore.trainers.networks.trees import leaf_spaces
 from replaystore.trainers.run.folder import Record
 from replaystore.trainers.run.warm_start import policy_weights
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Progress = Callable[[int], object]
@@ -97,6 +102,9 @@ def collect(
         make_env = EnvMaker(env or registry.get(name) or name)
         policy, frame_stack, label, explore = _RandomPolicy(make_env.spaces()[1]), None, "random", True
 
+    if steps is None and not make_env.has_time_limit():
+        log.warning(f"The environment has no time limit, so episodes are cut at {LONGEST_EPISODE:,} steps.")
+        make_env = dataclasses.replace(make_env, horizon=LONGEST_EPISODE)
     with Store(store, *make_env.spaces()) as opened:
         seeds = (secrets.randbits(62) if seed is None else seed,)
         labels = {"policy": label, **(tags or {})}
@@ -144,6 +152,11 @@ def _env_maker(record: Record, env: str | EnvFactory | None) -> EnvMaker:
         raise InvalidError("This run's configuration does not say how to make its environment. Give it as `env`.")
     trained_for = record.observation_space, record.action_space
     for name, then, now in zip(("observations", "actions"), trained_for, make_env.spaces(), strict=True):
-        if sorted(leaf.shape for leaf in leaf_spaces(then)) != sorted(leaf.shape for leaf in leaf_spaces(now)):
+        if _layout(then) != _layout(now) or (name == "actions" and then != now):
             raise InvalidError(f"env has {name} of {now}, but the policy was trained for {then}.")
     return make_env
+
+
+def _layout(space: Space) -> list[str]:
+    """What a network depends on. The bounds of a Box of observations may differ."""
+    return sorted(str(leaf.shape if isinstance(leaf, Box) else leaf) for leaf in leaf_spaces(space))

@@ -76,6 +76,16 @@ def test_evaluate_gives_what_playing_the_agent_by_hand_does(cli):
     assert "was trained for" in cli("evaluate", "run", "--env", "Acrobot-v1").err
 
 
+def test_another_environment_must_have_the_same_categories(cli):
+    cli("train", "my.yaml", "env=FrozenLake-v1", "steps=1")
+    assert "was trained for" in cli("evaluate", "run", "--env", "FrozenLake8x8-v1").err
+
+
+def test_collect_cuts_an_episode_that_would_never_end(cli, monkeypatch):
+    monkeypatch.setattr("replaystore.trainers.playing.LONGEST_EPISODE", 30)
+    assert cli("collect", env_id(Clock), "data", "--episodes", 2, "--json").json["steps"] == 60
+
+
 def test_evaluate_needs_a_run(cli):
     outcome = cli("evaluate", "nowhere")
     assert outcome.code == 1

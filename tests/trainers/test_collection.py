@@ -106,6 +106,13 @@ def test_ppo_in_a_shared_store_learns_as_it_does_alone():
     assert same_weights("run", "alone")
 
 
+def test_the_default_capacity_holds_a_ppo_batch_of_millions():
+    for steps in (1, 2):
+        train(small("ppo", CLOCK, train_batch_size=3_200_000, steps=steps))
+    with Store("run/store") as store:
+        assert (len(store), store.capacity) == (2, 6_400_000)
+
+
 def test_ppo_refuses_a_store_too_small_for_its_batch():
     with pytest.raises(InvalidError, match="capacity must hold"):
         train(small("ppo", CLOCK, replay_buffer_config={"capacity": 10}))

@@ -117,6 +117,16 @@ def test_an_online_run_starts_from_an_offline_one(algorithm):
         train(small(algorithm, CUE, "other", env_config=task, initial_policy="offline", model={"fcnet_hiddens": [4]}))
 
 
+def test_iql_goes_on_online_with_the_values_that_it_learned_offline():
+    task = {"length": 1, "tick": 0, "ending": "truncated"}
+    config = small("iql", CLOCK, env_config=task, gamma=0.8, tau=0.5, lr=2e-2, min_sample_timesteps_per_iteration=50)
+    data = record("data", CLOCK, 20, **task)
+    offline = train(config | {"run_dir": "offline", "input": data, "steps": 150}).metrics["learner"]
+    online = train(config | {"input": [data, "sampler"], "initial_policy": "offline", "steps": 20}).metrics["learner"]
+    assert offline["q_mean"] == pytest.approx(5, abs=0.3)
+    assert online["value_loss"] < 0.05
+
+
 @pytest.mark.parametrize(
     "option",
     [

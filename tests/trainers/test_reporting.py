@@ -73,3 +73,17 @@ def test_an_evaluation_episode_that_would_never_end_is_cut(monkeypatch, caplog):
     train(small("dqn", CLOCK, steps=1, env_config={"length": -1}))
     assert evaluate("run", 1)["episode_len_mean"] == 50
     assert "Set horizon" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"lr": [[0, 1], [3, 0]]}, "lr is 0 from step 3"),
+        ({"clip_rewards": True, "n_step": 2}, "only once its episode has ended"),
+        ({"evaluation_num_workers": 1}, "without evaluation_num_workers"),
+        ({"checkpoint_freq": 0}, "has made no update"),
+    ],
+)
+def test_a_run_that_will_not_do_what_was_meant_says_so(options, warning, caplog):
+    train(small("dqn", CLOCK, steps=5, **options))
+    assert warning in caplog.text

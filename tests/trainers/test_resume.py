@@ -159,6 +159,21 @@ def test_a_finished_run_does_nothing_until_steps_is_raised():
     assert [episode.length for episode in episodes_of()] == [60, 10]
 
 
+def test_a_change_that_can_be_resumed_is_logged(caplog):
+    train(small("dqn", CLOCK, steps=5, lr=0.5), loss=lambda batch, run: torch.zeros(()))
+    train(small("dqn", CLOCK, steps=9, lr=0.25))
+    assert "lr was 0.5 and is now 0.25" in caplog.text
+    assert "train(loss=...) was given and is now not" in caplog.text
+
+
+def test_a_finished_run_writes_a_lost_policy_again():
+    for run_dir in ("run", "intact"):
+        train(small("dqn", CLOCK, run_dir, steps=25))
+    os.remove("run/policy.pt")
+    assert train(small("dqn", CLOCK, steps=25)).status == "already finished"
+    assert same_weights("run", "intact")
+
+
 def test_a_run_folder_can_be_moved():
     train(small("dqn", CLOCK, "old", steps=40))
     os.rename("old", "run")
@@ -168,9 +183,10 @@ def test_a_run_folder_can_be_moved():
 @pytest.mark.parametrize(
     ("override", "name"),
     [
-        ("algorithm=iql", "algorithm"),
-        ("env=CartPole-v1", "env"),
+        ("algorithm=iql", "algorithm was"),
+        ("env=CartPole-v1", "env was"),
         ("model.fcnet_hiddens=[3]", "model.fcnet_hiddens"),
+        ("optimizer.amsgrad=true", "optimizer.amsgrad was"),
         ("optimizer=SGD", "optimizer.type"),
         ("replay_buffer_config.prioritized_replay=true", "prioritized_replay"),
         ("replay_buffer_config.capacity=10", "capacity"),

@@ -1,6 +1,7 @@
 """Mixed input, and what `train` takes as code."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -71,10 +72,11 @@ def test_each_file_can_have_import_options_of_its_own():
     assert discounts == {2: 0.5, 3: 0}
 
 
-def test_a_run_that_is_mixed_with_normalised_files_keeps_its_actions():
+def test_a_store_that_is_mixed_with_normalised_files_keeps_its_actions():
     config, actions = small("sac", "Pendulum-v1", steps=1), set()
     train(config | {"run_dir": "earlier"})
-    config = small("bc", "Pendulum-v1", input=["earlier", "earlier/store"], actions_in_input_normalized=True, steps=1)
+    shutil.copytree("earlier/store", "copy")
+    config = small("bc", "Pendulum-v1", input=["earlier", "copy"], actions_in_input_normalized=True, steps=1)
     train(config, callbacks=lambda run: actions.update(run.batch["action"].ravel().tolist()))
     assert actions == {episodes_of("earlier/store")[0].actions.item()}
 
@@ -164,3 +166,10 @@ def test_factories_make_the_environment_and_the_network_and_are_needed_again():
 def test_code_of_the_wrong_kind_is_refused(code, message):
     with pytest.raises(InvalidError, match=message):
         train(small("dqn", CLOCK), **code)
+
+
+def test_ppo_recomputes_what_the_policy_did_without_dropout_or_batch_statistics():
+    def network(space):
+        return nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+
+    assert train(small("ppo", CLOCK, steps=32), network=network).metrics["updates"] == 1

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from replaystore.trainers.algorithms.optimizer import Optimizer
+from replaystore.trainers.config.sections import OptimizerConfig
 from replaystore.trainers.config.values import Knots
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import Policy
@@ -50,8 +51,10 @@ class Learner(nn.Module):
     def update(self, batch: TensorBatch, steps: int) -> Update:
         raise NotImplementedError
 
-    def optimizer_for(self, parameters: list[nn.Parameter], lr: float | Knots | None) -> Optimizer:
-        self._optimizers.append(Optimizer(parameters, self._options, self._options.lr if lr is None else lr))
+    def optimizer_for(self, parameters: list[nn.Parameter], lr: float | Knots | None, plain: bool = False) -> Optimizer:
+        """`plain` is Adam whatever the options say, for what weight decay must not pull at."""
+        options = self._options.model_copy(update={"optimizer": OptimizerConfig()}) if plain else self._options
+        self._optimizers.append(Optimizer(parameters, options, options.lr if lr is None else lr))
         return self._optimizers[-1]
 
     def policy_optimizer(self, lr: float | Knots | None = None) -> Optimizer:
@@ -66,7 +69,7 @@ class Learner(nn.Module):
 
     def target_of(self, network: Network) -> Network:
         """A copy that `update_targets` moves towards the network."""
-        target = copy.deepcopy(network).requires_grad_(False)
+        target = copy.deepcopy(network).requires_grad_(False).eval()
         self._targets.append((_floats(target), _floats(network)))
         return target
 

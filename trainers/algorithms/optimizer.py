@@ -112,6 +112,8 @@ def resolve(options: OptimizerConfig) -> tuple[type[Any], dict[str, Any]]:
     for name in arguments.keys() - accepted:
         hint = " Set lr at the top level." if name == "lr" else suggestion(name, [*accepted, "type", "adam_epsilon"])
         raise InvalidError(f"optimizer.{name} is not an option of {kind.__name__}.{hint}")
+    if not isinstance(betas := arguments.get("betas", [0, 0]), list) or len(betas) != 2:
+        raise InvalidError("optimizer.betas takes two numbers, such as [0.9, 0.999].")
     if "fused" in accepted and "foreach" not in arguments:
         arguments.setdefault("fused", True)
     if kind is torch.optim.SparseAdam:

@@ -22,7 +22,7 @@ from replaystore.trainers.config.options import PPOConfig
 from replaystore.trainers.config.values import value_at
 from replaystore.trainers.networks.encoders import Blueprint, ObservationFilter
 from replaystore.trainers.networks.layers import RunningMoments
-from replaystore.trainers.networks.policies import STATE, Exploration, StochasticPolicy, Trunk
+from replaystore.trainers.networks.policies import STATE, Exploration, StochasticPolicy, Trunk, acting
 from replaystore.trainers.networks.trees import map_tree
 
 _STEPS_AT_ONCE = 4096
@@ -87,7 +87,9 @@ class PPO(Learner):
         """Many gradient steps, which can take minutes. If the run is stopped among them, they are all undone."""
         before, random_state = copy.deepcopy(self.state()), torch.get_rng_state()
         try:
-            return self._learn(self._with_targets(batch), steps)
+            with acting(self.policy):
+                batch = self._with_targets(batch)
+            return self._learn(batch, steps)
         except BaseException:
             self.load_state(before)
             torch.set_rng_state(random_state)
@@ -117,9 +119,9 @@ class PPO(Learner):
         if policy.filter:
             policy.filter.update(batch["obs"])
         added = {STATE: state, "log_prob": log_prob, "advantage": advantage, "value_target": advantage + value}
-        return {key: column for key, column in batch.items() if key != "next_obs"} | added
+        return {**batch, **added}
 
-    def _learn(self, batch: dict[str, Any], steps: int) -> Update:
+    def _learn(self, batch: TensorBatch, steps: int) -> Update:
         config = self.config
         rows, mask = chunks(batch["is_first"], config.model.max_seq_len if config.model.use_lstm else 1)
         history: dict[str, list[float]] = defaultdict(list)
@@ -139,7 +141,7 @@ class PPO(Learner):
             self.kl_factor *= 1.5 if kl > 2 * config.kl_target else 0.5 if kl < config.kl_target / 2 else 1.0
         return Update({**{name: float(np.mean(values)) for name, values in history.items()}, "kl": kl})
 
-    def _step(self, batch: dict[str, Any], rows: Tensor, mask: Tensor, steps: int) -> dict[str, Tensor | float]:
+    def _step(self, batch: TensorBatch, rows: Tensor, mask: Tensor, steps: int) -> dict[str, Tensor | float]:
         config, policy = self.config, self.policy
         output, value, _ = policy.unroll(_take(batch["obs"], rows.flatten()), batch[STATE][rows[:, 0]])
         real = rows[mask]

@@ -85,7 +85,7 @@ class SAC(Learner):
         self.target_entropy = -self.policy.actions.size if config.target_entropy == "auto" else config.target_entropy
         self.actor_optimizer = self.policy_optimizer(config.actor_lr)
         self.critic_optimizer = self.optimizer_for(list(self.critics.parameters()), config.critic_lr)
-        self.alpha_optimizer = self.optimizer_for([self.log_alpha], config.alpha_lr)
+        self.alpha_optimizer = self.optimizer_for([self.log_alpha], config.alpha_lr, plain=True)
 
     def update(self, batch: TensorBatch, steps: int) -> Update:
         config, obs = self.config, batch["obs"]

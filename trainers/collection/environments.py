@@ -60,6 +60,10 @@ class EnvMaker:
             leaves(space)  # refuses what no store can hold
         return both
 
+    def has_time_limit(self) -> bool:
+        with self() as env:
+            return bool(self.horizon or (env.spec and env.spec.max_episode_steps))
+
     def _registered(self, source: str | EnvSpec) -> gym.Env:
         name = source if isinstance(source, str) else source.id
         is_atari = name.removeprefix("ale_py:").startswith("ALE/") or "NoFrameskip-v" in name
@@ -76,5 +80,7 @@ class EnvMaker:
             return gym.make(source, **self.options)
         except (gym.error.Error, ModuleNotFoundError) as error:
             raise InvalidError(f"env: cannot make {name}: {error}") from error
-        except TypeError as error:
-            raise InvalidError(f"env_config does not suit {name}: {error}") from error
+        except (TypeError, KeyError, ValueError) as error:
+            if not self.options:
+                raise
+            raise InvalidError(f"env_config does not suit {name}: {error!r}") from error

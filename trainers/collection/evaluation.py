@@ -43,8 +43,7 @@ class Player:
         self, make_env: EnvMaker, space: Space, frame_stack: int | None, policy: Policy, should_stop: Callable[[], bool]
     ) -> None:
         self._env, self._agent, self._should_stop = make_env(), Agent(policy, space, frame_stack), should_stop
-        has_limit = make_env.horizon or (self._env.spec and self._env.spec.max_episode_steps)
-        self._longest = None if has_limit else LONGEST_EPISODE
+        self._longest = None if make_env.has_time_limit() else LONGEST_EPISODE
 
     def __call__(self, seeds: Sequence[int]) -> list[Outcome]:
         with acting(self._agent.policy):

@@ -1,6 +1,7 @@
 """Saying what is wrong with a configuration, and what was probably meant."""
 
 import difflib
+import math
 import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,9 +12,10 @@ from pydantic.fields import FieldInfo
 from replaystore.store.errors import InvalidError
 from replaystore.trainers.config.aliases import ALIASES
 from replaystore.trainers.config.options import CONFIGS, Config
-from replaystore.trainers.config.values import Options
+from replaystore.trainers.config.values import Options, knots_of
 
 _MOST_SHOWN = 20
+_ONLY_TO_COLLECT = ["num_env_runners", "num_envs_per_env_runner", "rollout_fragment_length", "training_intensity"]
 _EPISODE_METRICS = ["episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean"]
 
 
@@ -92,3 +94,18 @@ def check_stop(config: Config) -> None:
         if name not in known and not name.startswith("custom/"):
             hint = suggestion(name, [*known, "timesteps_total"]) or f" Use custom/NAME or one of {', '.join(known)}."
             raise InvalidError(f"stop.{name} is not a metric to stop on.{hint}")
+
+
+def cautions(config: Config) -> Iterator[str]:
+    """Options that are valid but will not do what their author expects."""
+    given = config.model_fields_set
+    idle = [] if config.collects else [name for name in _ONLY_TO_COLLECT if name in given]
+    if config.evaluation_num_workers and not config.evaluation_interval:
+        yield "Going on without evaluation_num_workers, as evaluation_interval is not set."
+    if idle:
+        yield f"Going on without {', '.join(idle)}: there is no `sampler` in input, so nothing is collected."
+    last_step, last_lr = knots_of(config.lr)[-1]
+    if not last_lr and last_step < (config.steps or math.inf):
+        yield f"lr is 0 from step {last_step:,} on, so nothing is learned after it. Extend its schedule."
+    if config.clip_rewards and config.collects and getattr(config, "n_step", 1) > 1:
+        yield "With clip_rewards and an n_step above 1, a step is learned from only once its episode has ended."

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from replaystore.trainers.config.sections import (
+    DEFAULT_CAPACITY,
     ExplorationConfig,
     ModelConfig,
     OptimizerConfig,
@@ -57,7 +58,7 @@ class Config(Options):
     """Options of `replaystore import` for those files, such as `max_episode_steps`. Under a source's name go the
     options for that one alone: `{a.json: {max_episode_steps: 200}}`."""
     actions_in_input_normalized: bool = False
-    """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default. Runs in `input` never do."""
+    """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default. It is not said of stores."""
     initial_policy: PathText | None = None
     """Another run's folder. A new run starts from its policy, and from its critics if they have the same shape."""
 
@@ -89,7 +90,7 @@ class Config(Options):
     """The largest norm of a gradient."""
     clip_rewards: Annotated[bool | Positive, FIXED] = False
     """Learn from each reward's sign (`true`), or from it clipped to plus or minus a number. The store keeps the
-    environment's reward."""
+    environment's reward. With `n_step` above 1, a step can then be drawn only once its episode has ended."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     """See [model](#model)."""
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
@@ -107,8 +108,8 @@ class Config(Options):
     """Episodes in an evaluation. They take the policy's best action, and are not stored."""
     evaluation_num_workers: Processes = 0
     """Processes that share those episodes. With 0 the learner's process plays them."""
-    checkpoint_freq: Size = 1
-    """Iterations between checkpoints."""
+    checkpoint_freq: Count = 1
+    """Iterations between checkpoints. With 0 there is one only when the run ends or is stopped."""
     checkpoint_at_end: Literal[True] = True
     """A run always ends with a checkpoint."""
     keep_checkpoints_num: Annotated[Size, Field(ge=2)] = 2
@@ -138,6 +139,10 @@ class Config(Options):
     @property
     def num_envs(self) -> int:
         return max(1, self.num_env_runners) * self.num_envs_per_env_runner
+
+    @property
+    def default_capacity(self) -> int:
+        return max(DEFAULT_CAPACITY, 2 * self.train_batch_size)
 
     @property
     def fragment_length(self) -> int:
@@ -205,7 +210,7 @@ class DQNConfig(OffPolicyConfig):
     """Separate heads for the state's value and the actions' advantages."""
     noisy: Annotated[bool, FIXED] = False
     """Learned, factorised noise on the weights of the heads and of `model.head_fcnet_hiddens`."""
-    sigma0: Positive = 0.5
+    sigma0: Annotated[Positive, FIXED] = 0.5
     """The noise's initial scale."""
     num_atoms: Annotated[Size, Field(le=10_000), FIXED] = 1
     """Above 1, learn a distribution of returns on this many atoms (C51)."""
@@ -256,7 +261,7 @@ class SACConfig(ActorCriticConfig):
 
     alpha_lr: Schedule | None = None
     """The temperature's learning rate; 0 holds the temperature still. `null` is `lr`."""
-    initial_alpha: Positive = 1.0
+    initial_alpha: Annotated[Positive, FIXED] = 1.0
     """The temperature at the start."""
     target_entropy: Real | Literal["auto"] = "auto"
     """The entropy to steer to, for actions scaled to [-1, 1]. `auto` is minus their number of dimensions."""
@@ -268,7 +273,7 @@ class SACConfig(ActorCriticConfig):
 
 
 class IQLConfig(ActorCriticConfig):
-    """Implicit Q-learning, for Discrete or Box actions. Add `sampler` to `input` to go on learning online."""
+    """Implicit Q-learning, for Discrete or Box actions. With `sampler` in `input` it also learns online."""
 
     expectile: Annotated[Real, Field(gt=0, lt=1)] = 0.7
     """The expectile of Q that the value network learns."""
@@ -283,7 +288,7 @@ class BCConfig(OffPolicyConfig):
 
     @model_validator(mode="after")
     def _needs_examples(self) -> Self:
-        if list(self.input) == [OWN_STEPS] and not self.replay_buffer_config.path:
+        if list(self.input) == [OWN_STEPS]:
             raise ValueError("bc needs something to imitate: set input to an offline file, a store or a run folder")
         return self
 

@@ -89,7 +89,8 @@ class StoreConfig(Options):
     path: PathText | None = None
     """A store to share with other runs and processes. `null` is `store` in `run_dir`."""
     capacity: Size | None = DEFAULT_CAPACITY
-    """Transitions held; `null` is no limit. If it is left out, a store that exists keeps its own."""
+    """Transitions held; `null` is no limit. If it is left out, a store that exists keeps its own, and a new
+    one holds at least two train batches."""
 
 
 class ReplayConfig(StoreConfig):

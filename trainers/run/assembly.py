@@ -24,10 +24,11 @@ from replaystore.trainers.collection.environments import EnvFactory, EnvMaker
 from replaystore.trainers.collection.evaluation import Evaluator
 from replaystore.trainers.collection.runner import RunnerJob
 from replaystore.trainers.collection.workers import Workers, start_workers
+from replaystore.trainers.config.mistakes import cautions
 from replaystore.trainers.config.options import OWN_STEPS, Config, OffPolicyConfig, PPOConfig
 from replaystore.trainers.networks.devices import keep_freed_memory, place
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
-from replaystore.trainers.run.checkpoints import Checkpoints
+from replaystore.trainers.run.checkpoints import Checkpoints, restore_policy
 from replaystore.trainers.run.context import Run
 from replaystore.trainers.run.folder import LOG, RECORD, Record, claim
 from replaystore.trainers.run.fresh import FreshSteps
@@ -54,8 +55,8 @@ class UserCode:
     progress: Callback | None = None
 
     @property
-    def factories(self) -> list[str]:
-        return [name for name in ("env", "network") if getattr(self, name) is not None]
+    def given(self) -> list[str]:
+        return [name for name in ("env", "network", "loss", "derived") if getattr(self, name) not in (None, {})]
 
     def for_a_trial(self) -> "UserCode":
         """A loss with weights must not bring them from one trial to the next."""
@@ -69,6 +70,11 @@ def check(config: Config, code: UserCode) -> None:
         from replaystore.store.offline.options import options_by_source
 
         options_by_source(config.input_config, config.input)
+    if code.derived and isinstance(config, PPOConfig) and config.batch_mode != "complete_episodes":
+        raise InvalidError(
+            "derived columns are computed from whole episodes, and ppo must learn from its steps at once. "
+            "Set batch_mode: complete_episodes."
+        )
     if config.env is None and code.env is None and (config.collects or config.evaluation_interval):
         purpose = "to collect from" if config.collects else "to evaluate in"
         raise InvalidError(f"The configuration needs `env`, a Gymnasium id such as CartPole-v1, {purpose}.")
@@ -81,14 +87,19 @@ def train_one(config: Config, code: UserCode) -> Result:
     with StopSignals() as signals, closing(claim(folder)), _logging_to(folder / LOG), ExitStack() as stack:
         record = Record.load(folder) if (folder / RECORD).exists() else None
         if record:
-            record.refuse_changes(config, code.factories)
+            record.refuse_changes(config, code.given)
         checkpoint = Checkpoints(folder).newest(set_aside=True)
         if checkpoint and checkpoint["finished"]:
             steps, latest = checkpoint["steps"], checkpoint["metrics"]["latest"]
             if reason := reason_to_finish(config, steps, latest):
+                restore_policy(folder, checkpoint)
                 log.info(f"The run in {folder} has already finished: {reason}. Raise that to go on.")
                 return Result(folder, "already finished", reason, steps, latest)
 
+        for change in record.changes(config, code.given) if record else ():
+            log.info(f"Since the last start, {change}.")
+        for caution in cautions(config):
+            log.warning(caution)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.num_cpus_for_main_process)
         keep_freed_memory()
@@ -99,6 +110,8 @@ def train_one(config: Config, code: UserCode) -> Result:
             loop.run.keep("loss", code.loss)
         signals.listen()
         reason = loop.train()
+        if reason and not loop.run.updates:
+            log.warning("The run has made no update, so its policy is untrained. Raise steps.")
         if reason:
             log.info(f"The run in {folder} has finished at step {loop.run.steps:,}: {reason}.")
         else:
@@ -149,7 +162,7 @@ class _Assembly:
         shared = config.replay_buffer_config.path
         where, uuid = (str(store.path) if shared else "store", store.uuid) if store else (None, None)
         spaces = blueprint.observation_space, blueprint.action_space
-        Record(run_id, config, *spaces, where, uuid, code.factories).save(Path(config.run_dir))
+        Record(run_id, config, *spaces, where, uuid, code.given).save(Path(config.run_dir))
         log.info(f"Training {config.algorithm} on {device}, as run {run_id}.")
         return Loop(run, learner, feed, collector, evaluator, metrics, self.signals, code.callbacks, code.progress)
 

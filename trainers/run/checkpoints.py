@@ -10,7 +10,7 @@ import torch
 
 from replaystore.store.errors import DamagedError
 from replaystore.store.files import disk_errors, write_atomically
-from replaystore.trainers.run.folder import CHECKPOINTS
+from replaystore.trainers.run.folder import CHECKPOINTS, POLICY
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,16 @@ def load_tensors(path: Path) -> dict[str, Any]:
         reason = "it holds more than tensors and plain values" if "Weights only" in str(error) else error
         raise DamagedError(f"{path} is damaged: {reason}.") from None
     return state
+
+
+def restore_policy(run_dir: Path, checkpoint: dict[str, Any]) -> None:
+    """Write the policy's file again if it is lost or damaged."""
+    try:
+        load_tensors(run_dir / POLICY)
+    except (FileNotFoundError, DamagedError):
+        networks = checkpoint["learner"]["networks"].items()
+        policy = {name.removeprefix("policy."): weights for name, weights in networks if name.startswith("policy.")}
+        save_tensors(run_dir / POLICY, policy)
 
 
 class Checkpoints:

@@ -1,7 +1,9 @@
 """A run's folder, and `run.json`, which says what run it is. docs/training.md describes the format."""
 
+import functools
 import json
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +15,7 @@ from replaystore.store.errors import BusyError, DamagedError, InvalidError, NotF
 from replaystore.store.files import disk_errors, write_atomically
 from replaystore.store.locks import FileLock
 from replaystore.trainers.config.mistakes import fields_of
-from replaystore.trainers.config.options import CONFIGS, Config
+from replaystore.trainers.config.options import Config
 from replaystore.trainers.config.reader import validate
 from replaystore.trainers.config.values import FIXED
 
@@ -32,7 +34,7 @@ class Record:
     """Relative to the run's folder, or absolute."""
     store_uuid: str | None
     code: list[str]
-    """Which of `env` and `network` were passed as code, and so must be passed again."""
+    """Which of `env`, `network`, `loss` and `derived` were passed as code. The first two must be passed again."""
 
     @staticmethod
     def new_id() -> str:
@@ -42,6 +44,8 @@ class Record:
         options = self.config.model_dump(mode="json")
         if "minibatch_size" not in self.config.model_fields_set and options.get("minibatch_chunks"):
             del options["minibatch_size"]
+        if "capacity" not in self.config.replay_buffer_config.model_fields_set:
+            del options["replay_buffer_config"]["capacity"]
         entry = {
             "version": VERSION,
             **vars(self),
@@ -73,22 +77,36 @@ class Record:
     def refuse_changes(self, config: Config, code: list[str]) -> None:
         """Raise if this run cannot go on under the configuration, naming each option that stands in the way."""
         before, now = _fixed_options(self.config, self.code), _fixed_options(config, code)
-        names = ["algorithm"] if before["algorithm"] != now["algorithm"] else list(before)
+        names = [name for name in ("algorithm", "`sampler` in input") if before[name] != now[name]] or list(before)
         changes = [f"{name} was {before[name]} and is now {now[name]}" for name in names if before[name] != now[name]]
         if changes:
             raise InvalidError(
                 f"The run in {config.run_dir} cannot be resumed with this change: {'; '.join(changes)}. "
-                "Change it back, or start a new run with another run_dir."
+                "Change it back, or start a new run with another run_dir; initial_policy gives it this run's policy."
             )
+
+    def changes(self, config: Config, code: list[str]) -> Iterator[str]:
+        """What differs among the options that may."""
+        before, now = _options(self.config), _options(config)
+        for name in before:
+            if before[name] != now[name] and name != "run_dir":
+                yield f"{name} was {json.dumps(before[name])} and is now {json.dumps(now[name])}"
+        for name in set(self.code) - set(code):
+            yield f"train({name}=...) was given and is now not given"
+
+
+def _options(config: Config) -> dict[str, Any]:
+    """By dotted name, without the groups themselves."""
+    values, names = config.model_dump(mode="json"), [name for name, _ in fields_of(type(config))]
+    groups = {name.partition(".")[0] for name in names if "." in name}
+    return {name: functools.reduce(dict.get, name.split("."), values) for name in names if name not in groups}  # type: ignore[arg-type]
 
 
 def _fixed_options(config: Config, code: list[str]) -> dict[str, str]:
-    options: dict[str, Any] = {}
-    for name, field in fields_of(CONFIGS[config.algorithm]):
-        if FIXED in field.metadata:
-            options[name] = config.model_dump(mode="json")
-            for key in name.split("."):
-                options[name] = options[name][key]
+    values = _options(config)
+    options = {name: values[name] for name, field in fields_of(type(config)) if FIXED in field.metadata}
+    for name in ("amsgrad", "centered", "momentum"):  # each adds to the optimizer's state
+        options[f"optimizer.{name}"] = "on" if (config.optimizer.model_extra or {}).get(name) else "off"
     options["optimizer.type"] = config.optimizer.type.lower()
     options["replay_buffer_config.prioritized_replay"] = getattr(config.replay_buffer_config, "prioritized", False)
     options["`sampler` in input"] = config.collects

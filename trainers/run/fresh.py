@@ -13,7 +13,7 @@ from replaystore.store.errors import InvalidError
 from replaystore.trainers.algorithms.ppo import ActorCritic
 from replaystore.trainers.collection.runner import Report, stores_state
 from replaystore.trainers.config.options import PPOConfig
-from replaystore.trainers.networks.policies import STATE
+from replaystore.trainers.networks.policies import STATE, acting
 from replaystore.trainers.networks.trees import map_tree
 from replaystore.trainers.run.replay import Derived, clipped
 
@@ -24,11 +24,6 @@ class FreshSteps:
     """A batch is in order of episode and t. `is_first` marks where a window begins: at a new episode or fragment."""
 
     def __init__(self, config: PPOConfig, store: Store, run_id: str, derived: Derived, policy: ActorCritic) -> None:
-        if derived and config.batch_mode != "complete_episodes":
-            raise InvalidError(
-                "derived columns are computed from whole episodes, and ppo must learn from its steps at once. "
-                "Set batch_mode: complete_episodes."
-            )
         if store.capacity is not None and store.capacity < config.train_batch_size:
             raise InvalidError(
                 f"{store.path} has a capacity of {store.capacity:,}, too small to hold a train_batch_size of "
@@ -86,7 +81,8 @@ class FreshSteps:
 
         batch = dict(fresh.to_torch(device))
         if not stores_state(self._store, self._policy):
-            batch[STATE] = self._states(fresh["episode_id"], batch["obs"], device)
+            with acting(self._policy):
+                batch[STATE] = self._states(fresh["episode_id"], batch["obs"], device)
         for episode in fresh["episode_id"][fresh["terminated"] | fresh["truncated"]].tolist():
             for values in self._carrying.values():
                 values.pop(episode, None)

@@ -194,7 +194,7 @@ class Loop:
         self.metrics.end_iteration(run.steps, run.updates, evaluation)
         log.info(_describe(self.metrics.latest))
         self._reason = reason_to_finish(config, run.steps, self.metrics.latest)
-        if iteration % config.checkpoint_freq == 0 or self._reason:
+        if self._reason or (config.checkpoint_freq and iteration % config.checkpoint_freq == 0):
             self._checkpoint(finished=False)
 
     def _checkpoint(self, finished: bool) -> None:

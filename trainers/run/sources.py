@@ -11,9 +11,9 @@ from gymnasium import Space, spaces
 
 from replaystore.store import Store
 from replaystore.store.errors import InvalidError, NotFoundError
+from replaystore.store.metadata import CONTROL
 from replaystore.trainers.config.mistakes import suggestion
 from replaystore.trainers.config.options import OWN_STEPS, Config
-from replaystore.trainers.config.sections import DEFAULT_CAPACITY
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import STATE
 from replaystore.trainers.run.folder import RECORD, Record
@@ -40,24 +40,22 @@ def open_inputs(config: Config, wanted: tuple[Space, Space] | None, stack: ExitS
     return stores
 
 
-def _is_a_runs(source: Path) -> bool:
-    """A run's steps are as its environment gave them, whatever must be said about the files that it is mixed with."""
-    return (source / RECORD).exists() or (source.name == "store" and source.with_name(RECORD).exists())
-
-
 def _import_options(config: Config, source: str) -> dict[str, Any]:
+    """A store knows its units and its endings, whatever must be said about the files that it is mixed with."""
     from replaystore.store.offline.options import options_by_source, shared_options
 
-    own = options_by_source(config.input_config, config.input)[source]
-    if _is_a_runs(Path(source)):
+    own, path = options_by_source(config.input_config, config.input)[source], Path(source)
+    if (path / RECORD).exists() or (path / CONTROL).is_dir():
+        if config.actions_in_input_normalized and "actions_normalized" not in own:
+            force = f"input_config: {{{source}: {{actions_normalized: true}}}}"
+            log.info(f"{source} is a store, so its actions are taken as they are. To scale them too, set {force}.")
         return own
     options: dict[str, Any] = {}
     if "actions_in_input_normalized" in config.model_fields_set:
         options["actions_normalized"] = config.actions_in_input_normalized
     # Files often mark a time limit as a termination. The environment's own limit tells the two apart.
-    limits = [config.horizon, config.env_config.get("max_episode_steps") or _registered_limit(config.env)]
-    if any(limits):
-        options["max_episode_steps"] = min(filter(None, limits))
+    if limit := config.env_config.get("max_episode_steps") or _registered_limit(config.env) or config.horizon:
+        options["max_episode_steps"] = limit
     return options | shared_options(config.input_config) | own
 
 
@@ -90,7 +88,8 @@ def open_own_store(blueprint: Blueprint, state_size: int, record: Record | None)
     )
     if record and not exists:
         raise moved
-    capacity = options.capacity if "capacity" in options.model_fields_set else None if exists else DEFAULT_CAPACITY
+    unless_given = None if exists else config.default_capacity
+    capacity = options.capacity if "capacity" in options.model_fields_set else unless_given
     extras = {STATE: spaces.Box(-np.inf, np.inf, (state_size,), np.float32)} if state_size and not exists else None
     store = Store(path, blueprint.observation_space, blueprint.action_space, capacity=capacity, extras=extras)
     if record and str(store.uuid) != record.store_uuid:

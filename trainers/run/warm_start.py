@@ -4,8 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from replaystore.store.errors import InvalidError, NotFoundError
 from replaystore.trainers.algorithms.learner import Learner
 from replaystore.trainers.config.options import Config
@@ -39,8 +37,7 @@ def warm_start(learner: Learner, config: Config) -> None:
         raise InvalidError(f"initial_policy: the policy in {folder} has another shape than this run's: {cause}.")
     learner.policy.load_state_dict({name: weights[name] for name in ours if _fits(name, ours, weights)}, strict=False)
 
-    critics = getattr(learner, "critics", None)
-    took_critics = critics is not None and _take_critics(critics, folder)
+    took_critics = hasattr(learner, "critics") and _take_critics(learner, folder)
     learner.update_targets(1.0)
     log.info(f"Starting from the policy{' and critics' if took_critics else ''} of {folder}.")
 
@@ -49,11 +46,15 @@ def _fits(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     return name in ours and name in theirs and ours[name].shape == theirs[name].shape
 
 
-def _take_critics(critics: nn.Module, folder: Path) -> bool:
-    checkpoint, ours = Checkpoints(folder).newest(), critics.state_dict()
-    networks = checkpoint["learner"]["networks"] if checkpoint else {}
-    theirs = {name.removeprefix("critics."): value for name, value in networks.items() if name.startswith("critics.")}
+def _take_critics(learner: Learner, folder: Path) -> bool:
+    """IQL's critics regress onto its value network, so it takes both or neither."""
+    parts = ("critics.", "value.") if hasattr(learner, "value") else ("critics.",)
+    checkpoint = Checkpoints(folder).newest()
+    ours, theirs = (
+        {name: value for name, value in networks.items() if name.startswith(parts)}
+        for networks in (learner.state_dict(), checkpoint["learner"]["networks"] if checkpoint else {})
+    )
     if not all(_fits(name, ours, theirs) for name in {**ours, **theirs}):
         return False
-    critics.load_state_dict(theirs)
+    learner.load_state_dict(theirs, strict=False)
     return True
