@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -70,8 +70,7 @@ class Appender:
         if name is None:
             return 0
         if not isinstance(name, str) or name not in self._slots:
-            with self._settled():
-                self._slots[name] = counters.register(self.log.control, name)
+            self._when_settled(lambda _: self._slots.update({name: counters.register(self.log.control, name)}))
         return self._slots[name]
 
     def commit(self, request: Request, num_steps: int) -> None:
@@ -95,9 +94,9 @@ class Appender:
         while outcome := self._lock.run(lambda: self._commit_locked(request)):
             if outcome == commit.NOT_OWNER:
                 raise StateError("this writer no longer has its episode; call reset() to start another")
-            with self._settled() as state:
-                head, episode_head, note_head = request.words[commit.ROW_END : commit.REQUEST_WORDS].tolist()
+            state = self._when_settled()
             if outcome == commit.NO_ROOM:
+                head, episode_head, note_head = request.words[commit.ROW_END : commit.REQUEST_WORDS].tolist()
                 self._make_room(state._replace(head=head, episode_head=episode_head, note_head=note_head))
 
     def _commit_locked(self, request: Request) -> int:
@@ -119,29 +118,37 @@ class Appender:
     def commit_notes(self, compose: Callable[[View], Sequence[Note]]) -> None:
         """`compose` runs under the commit lock, so what it sees still holds when its notes are committed."""
         commit.compile_replay()
-        with self._settled() as state:
-            if not len(words := encode_commit(compose(self.log.view()), state)):
-                return
-            start, stop = state.note_head, state.note_head + len(words)
-            self._map(state, state._replace(note_head=stop))
-            self._live[at.PENDING] = 1
-            self._chunks.put(at.NOTES, np.arange(start, stop), words)
-            commit.replay(self._live, self._chunks.table, state.head, stop)
 
-    @contextlib.contextmanager
-    def _settled(self) -> Iterator[State]:
-        """The commit lock, with no commit left half done."""
+        def write(state: State) -> None:
+            if len(words := encode_commit(compose(self.log.view()), state)):
+                start, stop = state.note_head, state.note_head + len(words)
+                self._map(state, state._replace(note_head=stop))
+                self._live[at.PENDING] = 1
+                self._chunks.put(at.NOTES, np.arange(start, stop), words)
+                commit.replay(self._live, self._chunks.table, state.head, stop)
+
+        self._when_settled(write)
+
+    def _when_settled(self, work: Callable[[State], object] = lambda state: None) -> State:
+        """Do `work` under the commit lock, with no commit left half done. Returns the state that it was given."""
         if self.stopped:
             raise StateError(f"the store {self.log.root} is closed; open it again")
-        for compiled in (False, True):
-            with disk_errors(self.log.root), self._lock:
-                self.log.check_in_place()
-                if self._live[at.PENDING] and compiled:
-                    recovery.settle(self.log)
-                if not self._live[at.PENDING]:
-                    yield self.log.live.read()
-                    return
-            recovery.compile_kernels()
+        compiled = False
+
+        def attempt() -> State | None:
+            self.log.check_in_place()
+            if self._live[at.PENDING]:
+                if not compiled:
+                    return None
+                recovery.settle(self.log)
+            work(state := self.log.live.read())
+            return state
+
+        with disk_errors(self.log.root):
+            while (state := self._lock.run(attempt)) is None:
+                recovery.compile_kernels()
+                compiled = True
+        return state
 
     def _map(self, state: State, ends: State) -> None:
         """Allocate and map up to `ends`. The caller holds the commit lock."""
@@ -185,9 +192,8 @@ class Appender:
 
     def _make_room(self, ends: State) -> None:
         self.fit(ends)
-        with self._settled() as state:
-            # Other writers may have gone past `ends`; the commit then asks again.
-            self._map(state, State(*map(max, state._replace(head=state.head + 1), ends)))
+        # Other writers may have gone past `ends`; the commit then asks again.
+        state = self._when_settled(lambda now: self._map(now, State(*map(max, now._replace(head=now.head + 1), ends))))
         if state.tail >> self.log.schema.least_shift and self._wake.empty():
             self._wake.put(None)
 

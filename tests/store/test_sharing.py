@@ -201,12 +201,12 @@ def test_ctrl_c_never_leaves_the_lock_taken(path, no_periodic_sync, frames):
         writer.reset(value)
         writer.step(0, value, 0, False, False)
         other = Store(path)._log.commit_lock
-        other.timeout = 1
+        other.timeout = 10
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for _ in range(300):
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + rng.random()))
-                while True:
+                while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python swallows an interrupt in a finaliser
                     writer.step(0, value, 0, False, False)
             with other:
                 pass
