@@ -131,6 +131,9 @@ class Mutex:
             try:
                 self._queue()
                 return work()
+            except BaseException:
+                self._gate.release()
+                raise
             finally:
                 self._taken = False
                 fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -208,6 +208,7 @@ def test_ctrl_c_never_leaves_the_lock_taken(path, no_periodic_sync, frames):
                 signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + rng.random()))
                 while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python swallows an interrupt in a finaliser
                     writer.step(0, value, 0, False, False)
+                time.sleep(0.2)  # the signal may still be on its way
             with other:
                 pass
         closing = threading.Thread(target=store.close)
