@@ -1,6 +1,6 @@
 """Speed and heap of `import_source` on large generated files. Linux only.
 
-    python benchmarks/importing.py [--steps 5000000] [--episode-steps 1000] [FORMAT ...]
+    python benchmarks/importing.py [--steps 5000000] [--episode-steps 1000] [--keep FOLDER] [FORMAT ...]
 
 Each import runs in a process of its own. The heap is the peak of its anonymous resident memory, interpreter included,
 sampled every 5 ms. The rate is steps over the CPU time of the call, which other load on the machine hardly changes.
@@ -8,6 +8,7 @@ sampled every 5 ms. The rate is steps over the CPU time of the call, which other
 
 import argparse
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=", ".join(WRITERS))
     parser.add_argument("--steps", type=int, default=5_000_000)
     parser.add_argument("--episode-steps", type=int, default=1000)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the generated files here, and reuse them")
     arguments = parser.parse_args()
     if unknown := set(arguments.formats) - set(WRITERS):
         parser.error(f"there is no format {unknown.pop()}")
@@ -60,7 +62,12 @@ def main() -> None:
     print(f"{'format':24}{'steps/s':>12}{'CPU s':>8}{'wall s':>8}{'heap MB':>9}")
     for name in arguments.formats or WRITERS:
         with tempfile.TemporaryDirectory() as folder:
-            added, cpu, wall, heap = measure(WRITERS[name](Path(folder, "source"), episodes), Path(folder, "store"))
+            source = Path(arguments.keep or folder, f"{name}-{count}x{arguments.episode_steps}")
+            if not source.exists():
+                source.parent.mkdir(parents=True, exist_ok=True)
+                WRITERS[name](source, episodes)
+                os.sync()  # or the import's own flushes would wait for this file's
+            added, cpu, wall, heap = measure(source, Path(folder, "store"))
         if added != count * arguments.episode_steps:
             sys.exit(f"{name}: {added:,} steps were imported")
         print(f"{name:24}{added / cpu:12,.0f}{cpu:8.1f}{wall:8.1f}{heap:9.0f}", flush=True)

@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -21,9 +22,27 @@ from replaystore.tools.commands import (
 )
 from replaystore.tools.terminal import console, error_console, text
 
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Training": [training.train, training.evaluate, training.collect],
+    "Move data": [offline.import_, offline.export, offline.merge],
+    "Look": [
+        inspection.info,
+        inspection.episodes,
+        inspection.stats,
+        steps.show,
+        priorities.priorities,
+        plotting.plot,
+        pictures.render,
+        pictures.view,
+        integrity.verify,
+    ],
+    "Change": [editing.snapshot, editing.delete, editing.tag, editing.resize, integrity.repair],
+}
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (training, offline, inspection, steps, priorities, plotting, pictures, editing, integrity):
-    commands.register(app)
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(command.__name__.removesuffix("_"), rich_help_panel=panel)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,7 +1,6 @@
 """An episode as RGB pictures: from its stored frames, or by replaying it in an environment."""
 
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +8,10 @@ import gymnasium
 import numpy as np
 
 from replaystore.store import EpisodeInfo, Store, spaces
-from replaystore.store.errors import InvalidError
+from replaystore.store.errors import InvalidError, import_extra
 from replaystore.tools.columns import Column, columns_of
 from replaystore.tools.reading import held_steps, read_pieces
+from replaystore.tools.user_modules import find_modules_here
 
 
 def to_rgb(value: np.ndarray, column: Column) -> np.ndarray:
@@ -47,8 +47,8 @@ def make_env(store: Store, name: str, config: dict[str, Any]) -> gymnasium.Env:
     """`name` comes from the user and never from a store, because making an environment runs its code."""
     from replaystore.trainers.collection.environments import EnvMaker
 
-    if ":" in name:  # my_module:MyEnv-v0 finds my_module.py in the working folder, as it does for `train`
-        sys.path.append(os.getcwd())
+    if ":" in name:
+        find_modules_here()
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -110,6 +110,8 @@ def picture_of(env: gymnasium.Env) -> np.ndarray:
     try:
         picture: Any = env.render()
     except (gymnasium.error.Error, NotImplementedError) as error:
+        if isinstance(error, gymnasium.error.DependencyNotInstalled) and "pygame" in str(error):
+            import_extra("pygame", "video")
         raise InvalidError(f"The environment can't draw itself: {error or 'it has no render method'}") from error
     if np.ndim(picture) != 3:
         raise InvalidError('The environment gives no pictures in render_mode "rgb_array".')

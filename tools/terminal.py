@@ -42,14 +42,6 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def size(num_bytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if num_bytes < 1000:
-            return f"{num_bytes:.0f} B" if unit == "B" else f"{num_bytes:.1f} {unit}"
-        num_bytes /= 1000
-    return f"{num_bytes:.1f} TB"
-
-
 def plain(value: Any) -> Any:
     """`value` in strict JSON's types, which lack NaN and infinity: those become "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, float):

@@ -4,12 +4,10 @@ from replaystore.store.offline.cache import open_input
 from replaystore.store.offline.exporting import ExportSummary, export
 from replaystore.store.offline.importing import import_source
 from replaystore.store.offline.merging import MergeSummary, merge
-from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.summary import ImportSummary
 
 __all__ = [
     "ExportSummary",
-    "ImportOptions",
     "ImportSummary",
     "MergeSummary",
     "export",

@@ -10,7 +10,8 @@ from typing import IO
 
 from replaystore.store.errors import InvalidError
 from replaystore.store.offline.limits import MAX_ARCHIVE_MEMBERS, MAX_DEPTH, MiB, max_unpacked_bytes
-from replaystore.store.offline.protocol import Damage, damage
+from replaystore.store.offline.parts import damage
+from replaystore.store.offline.protocol import Damage
 
 _BAD_BYTES = (
     *(EOFError, ValueError, RuntimeError, zlib.error),

@@ -6,7 +6,6 @@
 The summary is written last, and marks the store as complete. Every reader holds `users` shared.
 """
 
-import hashlib
 import json
 import logging
 import os
@@ -14,28 +13,27 @@ import re
 import shutil
 import sys
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from replaystore.store import spaces as store_spaces
 from replaystore.store.files import disk_errors, write_atomically
 from replaystore.store.locks import FileLock
+from replaystore.store.offline.casting import fits
 from replaystore.store.offline.environment import Environment, environment_of
-from replaystore.store.offline.importing import Progress, run_import
+from replaystore.store.offline.importing import CONVERSION, run_import
 from replaystore.store.offline.metadata import read_json
 from replaystore.store.offline.options import ImportOptions, parse_options
+from replaystore.store.offline.progress import Progress, silent
+from replaystore.store.offline.provenance import short_digest
 from replaystore.store.offline.readers.store import state_of
 from replaystore.store.offline.sources import Source
-from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.offline.summary import ImportSummary
 from replaystore.store.store import Store
-
-_VERSION = 2
-"""Raise this when the same file would convert differently."""
 
 _log = logging.getLogger("replaystore")
 
@@ -66,7 +64,12 @@ def open_input(
             ):
                 return store
             store.close()
-        return _converted(found, parsed, environment, progress)
+        return _converted(found, parsed, environment, progress or silent)
+
+
+def reading(store: str | os.PathLike[str] | Store, progress: Progress) -> AbstractContextManager[Store]:
+    """A store that the caller opened stays open."""
+    return nullcontext(store) if isinstance(store, Store) else open_input(store, progress=progress)
 
 
 def cache_folder() -> Path:
@@ -76,15 +79,14 @@ def cache_folder() -> Path:
     return Path(usual).expanduser() / "replaystore"
 
 
-def _converted(source: Source, options: ImportOptions, environment: Environment, progress: Progress | None) -> Store:
+def _converted(source: Source, options: ImportOptions, environment: Environment, progress: Progress) -> Store:
     slot = cache_folder() / _slot_name(source, options, environment)
     entry = slot / _state(source)
     slot.mkdir(parents=True, exist_ok=True)
     converting, using = FileLock(slot / "lock"), FileLock(entry / "users")
     try:
         while not converting.acquire(timeout=0.25):
-            if progress:
-                progress(0, 100, "waiting for another process to convert it")
+            progress(0, 100, "waiting for another process to convert it")
         _drop_unused(slot, entry)
         entry.mkdir(exist_ok=True)
         using.acquire(timeout=60, shared=True)
@@ -107,10 +109,10 @@ def _tell(name: str, summary: ImportSummary) -> None:
         _log.info("%s: %s", name, _as_configuration(line))
     for line in summary.warnings:
         _log.warning("%s: %s", name, _as_configuration(line))
-    if summary.damaged:
-        places, episodes = len(summary.damaged), summary.damaged_episodes
+    if summary.problems:
+        places, episodes = len(summary.problems), summary.skipped_episodes
         _log.warning(
-            "%s: skipped %s damaged places and %s episodes; first %s.", name, places, episodes, summary.damaged[0]
+            "%s: skipped %s damaged places and %s episodes; first %s.", name, places, episodes, summary.problems[0]
         )
 
 
@@ -141,8 +143,8 @@ def _slot_name(source: Source, options: ImportOptions, environment: Environment)
     both = (environment.observation_space, environment.action_space)
     settings = {**asdict(options), "env": None, "max_episode_steps": environment.step_limit, "columns": options.mapping}
     path = Path(source.name).expanduser().resolve()
-    key = [_VERSION, str(path), settings, [None if space is None else store_spaces.to_json(space) for space in both]]
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", path.name)[:40] + "-" + _digest(key)
+    key = [str(path), settings, [None if space is None else store_spaces.to_json(space) for space in both]]
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", path.name)[:40] + "-" + short_digest(key)
 
 
 def _state(source: Source) -> str:
@@ -153,24 +155,4 @@ def _state(source: Source) -> str:
         else:
             stats = ((str(path), path.stat()) for path in found.files())
             states += [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    return _digest(states)
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def fits(stored: Space, wanted: Space | None) -> bool:
-    """Bounds may differ, since a batch does not show them."""
-    if wanted is None:
-        return True
-    have, want = dict(space_leaves(stored)), dict(space_leaves(wanted))
-    return have.keys() == want.keys() and all(_leaf_fits(have[path], want[path]) for path in want)
-
-
-def _leaf_fits(have: Space, want: Space) -> bool:
-    if have.shape != want.shape or np.dtype(have.dtype) != np.dtype(want.dtype):
-        return False
-    if isinstance(want, spaces.Discrete):
-        return isinstance(have, spaces.Discrete) and have.start in want and int(have.start) + int(have.n) - 1 in want
-    return True
+    return short_digest([CONVERSION, states])

@@ -93,6 +93,22 @@ def has_bounds(space: Space) -> bool:
     return not boxes or any((box.bounded_below & box.bounded_above).any() for box in boxes)
 
 
+def fits(stored: Space, wanted: Space | None) -> bool:
+    """Bounds may differ, since a batch does not show them."""
+    if wanted is None:
+        return True
+    have, want = dict(space_leaves(stored)), dict(space_leaves(wanted))
+    return have.keys() == want.keys() and all(_leaf_fits(have[path], want[path]) for path in want)
+
+
+def _leaf_fits(have: Space, want: Space) -> bool:
+    if have.shape != want.shape or np.dtype(have.dtype) != np.dtype(want.dtype):
+        return False
+    if isinstance(want, spaces.Discrete):
+        return isinstance(have, spaces.Discrete) and have.start in want and int(have.start) + int(have.n) - 1 in want
+    return True
+
+
 def is_continuous(space: Space) -> bool:
     return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
 

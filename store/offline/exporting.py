@@ -10,8 +10,8 @@ from pathlib import Path
 from replaystore.store.episodes import EpisodeInfo
 from replaystore.store.errors import InvalidError
 from replaystore.store.files import disk_errors, sync_file, sync_folder
-from replaystore.store.offline.cache import open_input
-from replaystore.store.offline.importing import Progress
+from replaystore.store.offline.cache import reading
+from replaystore.store.offline.progress import Progress, counting, silent
 from replaystore.store.offline.sources import is_store
 from replaystore.store.offline.writers import flat, json_lines, minari, parquet
 from replaystore.store.offline.writers.episodes import Chosen, Episodes
@@ -37,39 +37,42 @@ _BY_SUFFIX = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ExportSummary:
     format: str
     episodes: int
     transitions: int
-    dropped: int
+    dropped_steps: int
     """Last steps that were left out because they lack the next observation, which the format needs."""
 
 
 def export(
     store: str | os.PathLike[str] | Store,
-    path: str | os.PathLike[str],
-    format: str | None = None,
+    output: str | os.PathLike[str],
     *,
+    format: str | None = None,
     where: Where | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ExportSummary:
     """Write the episodes that `where` accepts as "minari", "d4rl", "rllib-json", "parquet" or "npz".
 
-    Without `format`, the path's suffix decides. The result appears whole or not at all.
+    Without `format`, the output's suffix decides. The result appears whole or not at all.
     """
-    target = Path(path).expanduser().resolve()
+    target, progress = Path(output).expanduser().resolve(), progress or silent
     format = check_output(target, format, overwrite)
     with reading(store, progress) as opened:
         infos = [info for info in opened.episodes() if where is None or where(info)]
         chosen = [Chosen(info, info.length - info.first_step, info.has_final_observation) for info in infos]
         if not chosen:
             raise InvalidError("No episode matches the filter." if len(opened) else f"{opened.path} has no episodes.")
-        episodes = Episodes(opened, chosen, counting(progress, sum(episode.length for episode in chosen)))
+        episodes = Episodes(opened, chosen, counting(progress, sum(episode.length for episode in chosen), "steps"))
         with disk_errors(target), _draft(target) as draft:
             _WRITERS[format](episodes, draft, target)
-    return ExportSummary(format, len(episodes.chosen), sum(e.length for e in episodes.chosen), episodes.dropped)
+    steps = sum(episode.length for episode in episodes.chosen)
+    return ExportSummary(
+        format=format, episodes=len(episodes.chosen), transitions=steps, dropped_steps=episodes.dropped
+    )
 
 
 def check_output(target: Path, format: str | None, overwrite: bool) -> str:
@@ -89,28 +92,6 @@ def check_output(target: Path, format: str | None, overwrite: bool) -> str:
     if target.exists() and not overwrite:
         raise InvalidError(f"{target} exists. Choose another name, or pass --overwrite.")
     return chosen
-
-
-@contextlib.contextmanager
-def reading(store: str | os.PathLike[str] | Store, progress: Progress | None) -> Iterator[Store]:
-    """A store that the caller opened stays open."""
-    if isinstance(store, Store):
-        yield store
-    else:
-        with open_input(store, progress=progress) as opened:
-            yield opened
-
-
-def counting(progress: Progress | None, total: int) -> Callable[[int], None]:
-    done = 0
-
-    def advance(steps: int) -> None:
-        nonlocal done
-        done += steps
-        if progress:
-            progress(done, total, "steps")
-
-    return advance
 
 
 @contextlib.contextmanager

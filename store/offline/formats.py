@@ -6,7 +6,8 @@ from pathlib import Path
 
 from replaystore.store.errors import InvalidError
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import Damage, Reader, Stream, damage
+from replaystore.store.offline.parts import damage
+from replaystore.store.offline.protocol import Damage, Reader, Stream
 from replaystore.store.offline.readers import (
     d3rlpy,
     diffusion_policy,

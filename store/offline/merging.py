@@ -15,15 +15,16 @@ from replaystore.store.errors import InvalidError
 from replaystore.store.files import disk_errors
 from replaystore.store.offline.appending import Arrays, Heading, append_episodes
 from replaystore.store.offline.assembly import Spaces, filler
-from replaystore.store.offline.cache import fits
-from replaystore.store.offline.exporting import Where, counting, reading
-from replaystore.store.offline.importing import Progress
+from replaystore.store.offline.cache import reading
+from replaystore.store.offline.casting import fits
+from replaystore.store.offline.exporting import Where
 from replaystore.store.offline.inference import extra_column
 from replaystore.store.offline.limits import BLOCK_BYTES
+from replaystore.store.offline.progress import Progress, counting, silent
 from replaystore.store.offline.protocol import REWARD, Columns
 from replaystore.store.offline.readers.store import columns_of, facts_of, step_bytes
 from replaystore.store.offline.scratch import scratch_folder
-from replaystore.store.offline.sources import store_of
+from replaystore.store.offline.sources import target_of
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.store import Store
 from replaystore.store.values import encode_labels
@@ -32,55 +33,50 @@ _FROM = "merged_from"
 """The tag that names an episode's source: the store's UUID, the episode's id, and the steps that were copied."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MergeSummary:
     episodes: int
     """The episodes that were chosen, whether this call added them or an earlier one."""
     transitions: int
     added: int
     """Transitions that this call wrote."""
-    left_out: list[str]
+    dropped_extras: list[str]
     """Extras that a source has and the target cannot take."""
 
 
 def merge(
     sources: Iterable[str | os.PathLike[str] | Store],
-    target: str | os.PathLike[str],
+    store: str | os.PathLike[str] | Store,
     *,
     where: Where | None = None,
     capacity: int | None = None,
     progress: Progress | None = None,
 ) -> MergeSummary:
-    """Copy the episodes that `where` accepts into `target`, creating it if need be, each episode's rows together.
+    """Copy the episodes that `where` accepts into `store`, creating it if need be, each episode's rows together.
 
-    Tags, seeds and groups are kept. Steps that the target holds from an earlier merge are not copied again, so a
+    Tags, seeds and groups are kept. Steps that the store holds from an earlier merge are not copied again, so a
     merge can be repeated after a kill, with a wider filter, or when the sources have grown.
     """
     if isinstance(sources, str | os.PathLike | Store):
         raise InvalidError("sources must be a list of stores or paths.")
-    path = Path(target).expanduser().resolve()
-    path = store_of(path) or path
+    path, progress = target_of(store), progress or silent
     with contextlib.ExitStack() as stack, disk_errors(path):
-        stores = list(
-            {s.path: s for s in (stack.enter_context(reading(source, progress)) for source in sources)}.values()
-        )
-        if any(store.path == path for store in stores):
+        opened = list({s.path: s for s in (stack.enter_context(reading(each, progress)) for each in sources)}.values())
+        if any(source.path == path for source in opened):
             raise InvalidError(f"{path} is both a source and the target. Merge into another store.")
-        chosen = [[info for info in store.episodes() if where is None or where(info)] for store in stores]
-        if not any(chosen):
-            raise InvalidError("No episode matches the filter." if any(map(len, stores)) else "There are no episodes.")
-        scratch = stack.enter_context(scratch_folder(path, lambda: progress(0, None, "waiting") if progress else None))
-        merged = stack.enter_context(_open_target(path, stores, capacity))
-        total = sum(info.length - info.first_step for infos in chosen for info in infos)
-        copier, advance = _Copier(merged, scratch), counting(progress, total)
-        for store, infos in zip(stores, chosen, strict=True):
-            for info in infos:
-                copier.copy(store, info)
-                advance(info.length - info.first_step)
-        left_out = [
-            name for store in stores for name, space in store.extra_spaces.items() if not copier.takes(name, space)
-        ]
-    return MergeSummary(sum(map(len, chosen)), total, copier.added, list(dict.fromkeys(left_out)))
+        chosen = [(source, info) for source in opened for info in source.episodes() if where is None or where(info)]
+        if not chosen:
+            raise InvalidError("No episode matches the filter." if any(map(len, opened)) else "There are no episodes.")
+        total = sum(info.length - info.first_step for _, info in chosen)
+        scratch = stack.enter_context(scratch_folder(path, lambda: progress(0, total, "waiting for another import")))
+        copier = _Copier(stack.enter_context(_open_target(path, opened, capacity)), scratch)
+        advance = counting(progress, total, "steps")
+        for source, info in chosen:
+            copier.copy(source, info)
+            advance(info.length - info.first_step)
+        extras = (extra for source in opened for extra in source.extra_spaces.items())
+        dropped = list(dict.fromkeys(name for name, space in extras if not copier.takes(name, space)))
+    return MergeSummary(episodes=len(chosen), transitions=total, added=copier.added, dropped_extras=dropped)
 
 
 def _open_target(path: Path, sources: Sequence[Store], capacity: int | None) -> Store:

@@ -15,6 +15,7 @@ from replaystore.store.offline.metadata import natural, read_json
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.protocol import Damage
 from replaystore.store.offline.readers import text_table
+from replaystore.store.store import Store
 
 _MAGIC = {
     b"\x89HDF": "hdf5",
@@ -140,6 +141,12 @@ def store_of(path: Path) -> Path | None:
         except (ValueError, LookupError, TypeError):  # another program's run.json, or a run without a store
             return None
     return path if is_store(path) else None
+
+
+def target_of(store: str | os.PathLike[str] | Store) -> Path:
+    """Where an import or a merge writes, whether or not there is a store yet."""
+    path = store.path if isinstance(store, Store) else Path(store).expanduser().resolve()
+    return store_of(path) or path
 
 
 def minari_folder() -> Path:

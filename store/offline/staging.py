@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 
 from replaystore.store.offline.limits import GiB
-from replaystore.store.offline.protocol import Columns, Damage, Record, Repeats, Steps, Stream, damage, guarded
+from replaystore.store.offline.parts import damage, guarded
+from replaystore.store.offline.protocol import Columns, Damage, Record, Repeats, Steps, Stream
 
 _HEADER = struct.Struct("<QQQ")  # bytes of JSON, bytes of the whole body, the body's sum
 _MAX_BYTES = 8 * GiB  # parts beyond this, which are mostly decoded video, are decoded twice

@@ -20,22 +20,23 @@ _AN_EPISODE = re.compile(r"episod|traj|rollout|is_?first|^(ep|game|trial|run)(_|
 _AN_ENVIRONMENT = re.compile(r"(env|environment|worker)_?(id|idx|index|num|number)?")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ImportSummary:
+    """The sentences in `problems`, `assumed` and `warnings` are for people, and their wording may change."""
+
     formats: list[str] = field(default_factory=list)
     episodes: int = 0
     """The source's sound episodes, whether this call added them or an earlier one."""
     transitions: int = 0
-    terminated: int = 0
-    truncated: int = 0
-    interrupted: int = 0
+    endings: dict[str, int] = field(default_factory=dict)
+    """How many episodes are "terminated", "truncated" and "interrupted"."""
     added: int = 0
     """Transitions that this call wrote."""
     repeats: int = 0
     """Steps that the source holds more than once, and that were dropped."""
-    damaged: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
     """Each place that could not be read, and why."""
-    damaged_episodes: int = 0
+    skipped_episodes: int = 0
     """Episodes left out for lacking a part. Those that lay wholly inside a damaged place cannot be counted."""
     extras: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
@@ -114,8 +115,7 @@ class Findings:
 
     def summary(self) -> ImportSummary:
         summary, counts = self._summary, self._counts
-        summary.terminated, summary.truncated = counts["terminated"], counts["truncated"]
-        summary.interrupted = counts["interrupted"]
+        summary.endings = {ending: counts[ending] for ending in ("terminated", "truncated", "interrupted")}
         summary.assumed, summary.warnings = list(self._assumed), list(self._warnings)
         if counts["no final"]:
             summary.assumed.append(

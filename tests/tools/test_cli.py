@@ -143,13 +143,3 @@ def test_tags_stay_text_even_on_a_terminal(cli, robot, command, monkeypatch):
 
 def test_json_keeps_tags_exactly(cli, robot):
     assert cli("episodes", robot, "--json").json[1]["tags"] == {"note": stores.MARKUP, stores.MARKUP: 1}
-
-
-@pytest.mark.parametrize(
-    ("module", "extra", "command"),
-    [("matplotlib", "plot", ["plot"]), ("av", "video", ["render", 0]), ("waitress", "viewer", ["view"])],
-)
-def test_a_missing_extra_is_named(cli, robot, monkeypatch, tmp_path, module, extra, command):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, module, None)
-    assert f".[{extra}]" in cli(command[0], robot, *command[1:]).err

@@ -62,7 +62,7 @@ def test_a_nan_return_is_strict_json_and_spoils_no_mean(cli, vectors):
 
 
 def test_episodes_are_filtered_then_sorted_then_cut(cli, vectors):
-    options = ["--where", 'return > 3 and tags.run == "a" or id == 4', "--sort", "return", "-d", "-n", 2]
+    options = ["--where", 'return > 3 and tags.run == "a" or id == 4', "--sort", "return", "--descending", "-n", 2]
     first, second = cli("episodes", vectors, *options, "--json").json
     assert second["id"] == 2
     assert first == {

@@ -36,7 +36,7 @@ def test_columns_damage_and_text_from_the_file(cli, tmp_path):
 def test_export_and_merge_take_a_filter(cli, tmp_path):
     cli("import", files.d4rl(tmp_path / "a.h5", EPISODES), tmp_path / "store")
     exported = cli("export", tmp_path / "store", tmp_path / "long.npz", "--where", "length > 100", "--json").json
-    assert exported == {"format": "npz", "episodes": 1, "transitions": 200, "dropped": 0}
+    assert exported == {"format": "npz", "episodes": 1, "transitions": 200, "dropped_steps": 0}
     assert "--overwrite" in cli("export", tmp_path / "store", tmp_path / "long.npz").err
     merged = cli("merge", tmp_path / "store", tmp_path / "long.npz", tmp_path / "all", "--where", "length > 100")
     assert "Added 400 transitions" in merged.out

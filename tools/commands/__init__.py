@@ -1,1 +1,1 @@
-"""The commands. Each module has a `register(app)`, and imports what is slow only inside a command."""
+"""The commands, which `cli.py` lists. Each imports what is slow only when it runs."""

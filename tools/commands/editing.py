@@ -1,30 +1,24 @@
 """snapshot, delete, tag and resize: looking after a store."""
 
 import json
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich import filesize
 
 from replaystore.store.errors import InvalidError, StateError, UnknownError
+from replaystore.tools.amounts import parse_amount
 from replaystore.tools.commands.options import Json, Target, Where, Yes
 from replaystore.tools.episode_filter import select_episodes
 from replaystore.tools.tags import parse_tags
-from replaystore.tools.terminal import confirm, count, error_console, print_json, print_outcome, print_table, size
+from replaystore.tools.terminal import confirm, count, error_console, print_json, print_outcome, print_table
 
 if TYPE_CHECKING:
     from replaystore.store import EpisodeInfo, Store
 
 All = Annotated[bool, typer.Option("--all", help="Every episode.")]
-_AMOUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmgt]?)(i?)(b?)")
-
-
-def register(app: typer.Typer) -> None:
-    for command in (snapshot, delete, tag, resize):
-        app.command(rich_help_panel="Change")(command)
 
 
 def snapshot(
@@ -178,7 +172,7 @@ def resize(
     from replaystore.tools.sources import open_for_editing
 
     given = {"capacity": capacity, "max_bytes": max_bytes}
-    bounds = {name: _amount(name, value) for name, value in given.items() if value is not None}
+    bounds = {name: parse_amount(name, value) for name, value in given.items() if value is not None}
     if not bounds:
         raise InvalidError("Give --capacity, --max-bytes or both.")
     with open_for_editing(target) as store:
@@ -187,7 +181,8 @@ def resize(
             confirm(f"This shrinks {store.path}: {'; '.join(losses)}.", yes)
         store.resize(**bounds)
         held, most, most_bytes = len(store), store.capacity, store.max_bytes
-    limits = f"Capacity {f'{most:,}' if most else 'none'}, size limit {size(most_bytes) if most_bytes else 'none'}."
+    space = filesize.decimal(most_bytes) if most_bytes else "none"
+    limits = f"Capacity {f'{most:,}' if most else 'none'}, size limit {space}."
     outcome = {"capacity": most, "max_bytes": most_bytes, "transitions": held}
     print_outcome(f"{limits} It holds {count(held, 'transition')}, and held {before:,}.", outcome, as_json)
 
@@ -199,24 +194,6 @@ def _losses(store: "Store", capacity: int | None, max_bytes: int | None) -> list
             f"the oldest {len(store) - capacity:,} of its {count(len(store), 'transition')} are evicted for good"
         )
     if max_bytes is not None and (store.max_bytes is None or max_bytes < store.max_bytes):
-        used = sum(on_disk for on_disk, _ in store.disk_usage().values())
-        losses.append(
-            f"it takes {size(used)}, and the oldest transitions are evicted to keep it within {size(max_bytes)}"
-        )
+        used, limit = map(filesize.decimal, (sum(on_disk for on_disk, _ in store.disk_usage().values()), max_bytes))
+        losses.append(f"it takes {used}, and the oldest transitions are evicted to keep it within {limit}")
     return losses
-
-
-def _amount(name: str, value: str) -> int | None:
-    typed = value.strip().lower()
-    if typed in ("none", "null", "unbounded", "unlimited"):
-        return None
-    if (match := _AMOUNT.fullmatch(typed)) and (name == "max_bytes" or not (match[3] or match[4])):
-        power = " kmgt".index(match[2] or " ")
-        amount = Decimal(match[1].replace(",", "")) * (1024 if match[3] else 1000) ** power
-        is_whole = "." not in typed or "e" in typed or power > 0  # 500.000 is a half million in much of the world
-        if is_whole and 1 <= amount < 1 << 62:
-            return int(amount)
-    examples = "500000, 500k or 1e6" if name == "capacity" else "500MB, 20GB or 2GiB"
-    raise InvalidError(
-        f"--{name.replace('_', '-')} takes a positive amount such as {examples}, or none; not {value!r}."
-    )

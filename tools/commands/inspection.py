@@ -4,19 +4,14 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
 from replaystore.tools.commands.options import Json, Snapshot, Source, Where
 from replaystore.tools.episode_filter import parse_field, select_episodes, sort_episodes
-from replaystore.tools.terminal import console, count, number, print_json, print_table, progress, size, text
+from replaystore.tools.terminal import console, count, number, print_json, print_table, progress, text
 
-PANEL = "Look"
 MOST_TAGS = 12
 MOST_TAG_COLUMNS = 6
-
-
-def register(app: typer.Typer) -> None:
-    for command in (info, episodes, stats):
-        app.command(rich_help_panel=PANEL)(command)
 
 
 def info(source: Source, snapshot: Snapshot = None, as_json: Json = False) -> None:
@@ -48,8 +43,11 @@ def _info_lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, column in summary["columns"].items():
         yield name, column["space"]
     yield from _tag_lines(summary["tags"])
-    limit = f", limit {size(summary['max_bytes'])}" if summary["max_bytes"] else ""
-    yield "on disk", f"{size(summary['bytes_on_disk'])} ({size(summary['raw_bytes'])} of raw data{limit})"
+    limit = f", limit {filesize.decimal(summary['max_bytes'])}" if summary["max_bytes"] else ""
+    yield (
+        "on disk",
+        f"{filesize.decimal(summary['bytes_on_disk'])} ({filesize.decimal(summary['raw_bytes'])} of raw data{limit})",
+    )
     compressed = [f"{name} {ratio:.1f} times" for name, ratio in summary["compression"].items()]
     yield "compression", ", ".join(compressed) or "none"
     yield "priority sets", ", ".join(summary["priority_sets"]) or "none"
@@ -74,7 +72,7 @@ def episodes(
     source: Source,
     where: Where = None,
     sort: Annotated[str, typer.Option(metavar="FIELD", help="Such as return, length or tags.run.")] = "id",
-    descending: Annotated[bool, typer.Option("--descending", "-d", help="Highest first.")] = False,
+    descending: Annotated[bool, typer.Option("--descending", help="Highest first.")] = False,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, help="List no more than this many.")] = None,
     snapshot: Snapshot = None,
     as_json: Json = False,

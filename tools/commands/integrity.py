@@ -11,11 +11,6 @@ from replaystore.tools.terminal import console, count, print_json, progress, tex
 _MOST_IDS_SHOWN = 50
 
 
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Look")(verify)
-    app.command(rich_help_panel="Change")(repair)
-
-
 def _folder(target: str) -> Path:
     """A damaged store may lack the very file by which the other commands know one."""
     from replaystore.tools.sources import store_path
@@ -59,8 +54,7 @@ def repair(
     with progress(f"Salvaging {root}") as update:
         outcome = salvage(root, new.expanduser(), update)
     if as_json:
-        print_json(vars(outcome))
-        return
+        return print_json(vars(outcome))
     saved = f"{count(outcome.transitions, 'transition')} in {count(outcome.episodes, 'episode')}"
     console.print(text(f"Salvaged {saved} into {new}, leaving out {count(outcome.damaged_rows, 'damaged row')}."))
     if outcome.left_behind:

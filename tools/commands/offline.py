@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from replaystore.store.errors import InvalidError
+from replaystore.tools.amounts import parse_amount
 from replaystore.tools.commands.options import Json, Snapshot, Source, Where
 from replaystore.tools.terminal import console, count, error_console, print_json, progress, text
+from replaystore.tools.user_modules import find_modules_here
 
 if TYPE_CHECKING:
     from replaystore.store.offline import ImportSummary
@@ -18,12 +20,7 @@ if TYPE_CHECKING:
 _DAMAGE_SHOWN = 5
 
 
-def register(app: typer.Typer) -> None:
-    for name, command in (("import", import_source), ("export", export), ("merge", merge)):
-        app.command(name, rich_help_panel="Move data")(command)
-
-
-def import_source(
+def import_(
     source: Annotated[str, typer.Argument(help="A file, a folder, a quoted glob, an archive or a local Minari id.")],
     store: Annotated[str, typer.Argument(help="The store to create or add to.")],
     env: Annotated[
@@ -54,6 +51,8 @@ def import_source(
     """Add offline data to a store. The format is recognised from the content."""
     from replaystore.store import offline
 
+    if env is not None and ":" in env:
+        find_modules_here()
     with progress(f"Importing {source}", 100) as update:
         summary = offline.import_source(
             source,
@@ -86,20 +85,20 @@ def _columns(pairs: list[str]) -> dict[str, str] | None:
 
 
 def _import_lines(summary: "ImportSummary", store: str) -> Iterator[str]:
+    endings = ", ".join(f"{amount:,} {ending}" for ending, amount in summary.endings.items())
     yield (
         f"Found {count(summary.transitions, 'transition')} in {count(summary.episodes, 'episode')} "
-        f"({', '.join(summary.formats)}): {summary.terminated:,} terminated, {summary.truncated:,} truncated, "
-        f"{summary.interrupted:,} without an end."
+        f"({', '.join(summary.formats)}): {endings}."
     )
     if summary.repeats:
         yield f"Dropped {count(summary.repeats, 'step')} as repeats."
-    if summary.damaged:
+    if summary.problems:
         yield (
-            f"Skipped {count(len(summary.damaged), 'damaged place')}, "
-            f"and {count(summary.damaged_episodes, 'episode')} that lost steps there:"
+            f"Skipped {count(len(summary.problems), 'damaged place')}, "
+            f"and {count(summary.skipped_episodes, 'episode')} that lost steps there:"
         )
-        yield from (f"  {place}." for place in summary.damaged[:_DAMAGE_SHOWN])
-        if len(summary.damaged) > _DAMAGE_SHOWN:
+        yield from (f"  {place}." for place in summary.problems[:_DAMAGE_SHOWN])
+        if len(summary.problems) > _DAMAGE_SHOWN:
             yield "  --json lists the others."
     if summary.extras:
         yield f"Extras: {', '.join(summary.extras[:30])}{', ...' if len(summary.extras) > 30 else ''}."
@@ -134,14 +133,16 @@ def export(
     accepts = None if where is None else parse_filter(where)
     exporting.check_output(Path(output).expanduser(), format, overwrite)
     with open_for_reading(source, snapshot) as store, progress(f"Writing {output}") as update:
-        summary = exporting.export(store, output, format, where=accepts, overwrite=overwrite, progress=update)
+        summary = exporting.export(store, output, format=format, where=accepts, overwrite=overwrite, progress=update)
     if as_json:
         print_json(asdict(summary))
         return
     amount = f"{count(summary.transitions, 'transition')} in {count(summary.episodes, 'episode')}"
     console.print(text(f"Wrote {amount} to {output} ({summary.format})."))
-    if summary.dropped:
-        console.print(f"Left out {count(summary.dropped, 'last step')} without the next observation that it needs.")
+    if summary.dropped_steps:
+        console.print(
+            f"Left out {count(summary.dropped_steps, 'last step')} without the next observation that it needs."
+        )
 
 
 def merge(
@@ -150,8 +151,8 @@ def merge(
     ],
     where: Where = None,
     capacity: Annotated[
-        int | None, typer.Option(metavar="N", help="The new store's capacity. By default it is unbounded.")
-    ] = None,
+        str, typer.Option(metavar="N", help="The new store's capacity in transitions, such as 500k.")
+    ] = "none",
     as_json: Json = False,
 ) -> None:
     """Copy episodes from several stores into one."""
@@ -162,15 +163,15 @@ def merge(
     *sources, target = paths
     if not sources:
         raise InvalidError("Name one or more stores to copy from, then the store to copy to.")
-    accepts = None if where is None else parse_filter(where)
+    accepts, most = None if where is None else parse_filter(where), parse_amount("capacity", capacity)
     with contextlib.ExitStack() as stack:
         stores = [stack.enter_context(open_for_reading(source)) for source in sources]
         with progress(f"Merging into {target}") as update:
-            summary = offline.merge(stores, target, where=accepts, capacity=capacity, progress=update)
+            summary = offline.merge(stores, target, where=accepts, capacity=most, progress=update)
     if as_json:
         print_json(asdict(summary))
         return
     console.print(f"Chose {count(summary.transitions, 'transition')} in {count(summary.episodes, 'episode')}.")
-    if summary.left_out:
-        console.print(text(f"Left out the extras that {target} cannot take: {', '.join(summary.left_out)}."))
+    if summary.dropped_extras:
+        console.print(text(f"Left out the extras that {target} cannot take: {', '.join(summary.dropped_extras)}."))
     console.print(text(_added(summary.added, summary.transitions, target)))

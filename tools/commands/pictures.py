@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from replaystore.store.errors import InvalidError, import_extra
-from replaystore.tools.commands.inspection import PANEL
 from replaystore.tools.commands.options import (
     Env,
     EnvConfig,
@@ -31,11 +30,6 @@ if TYPE_CHECKING:
     from replaystore.store import EpisodeInfo, Store
 
 DEFAULT_FPS = 30
-
-
-def register(app: typer.Typer) -> None:
-    for command in (render, view):
-        app.command(rich_help_panel=PANEL)(command)
 
 
 def render(

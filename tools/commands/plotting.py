@@ -6,17 +6,12 @@ from typing import Annotated
 import typer
 
 from replaystore.store.errors import InvalidError, NotFoundError
-from replaystore.tools.commands.inspection import PANEL
 from replaystore.tools.commands.options import Json, Snapshot, Where
 from replaystore.tools.curves import HEADLINE, METRICS_FILE, Curve, Curves, find_logs
 from replaystore.tools.episode_filter import select_episodes
 from replaystore.tools.output_files import file_kind, replacing
 from replaystore.tools.sources import known_name, open_for_reading
 from replaystore.tools.terminal import count, print_outcome
-
-
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel=PANEL)(plot)
 
 
 def plot(

@@ -6,16 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from replaystore.store.errors import InvalidError
-from replaystore.tools.commands.inspection import PANEL
 from replaystore.tools.commands.options import Json, Source, Yes
 from replaystore.tools.terminal import confirm, console, print_json, print_outcome, print_table
 
 BINS = 10
 BAR_WIDTH = 40
-
-
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel=PANEL)(priorities)
 
 
 def priorities(

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from replaystore.tools.commands.inspection import PANEL
 from replaystore.tools.commands.options import EpisodeId, Json, Snapshot, Source, Start, Stop
 from replaystore.tools.terminal import console, count, number, print_json, print_table, text
 
@@ -16,10 +15,6 @@ if TYPE_CHECKING:
     from replaystore.tools.columns import Column
 
 MOST_VALUES_IN_A_CELL = 6
-
-
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel=PANEL)(show)
 
 
 def show(

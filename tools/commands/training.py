@@ -1,6 +1,5 @@
 """`train`, `evaluate` and `collect`."""
 
-import os
 import signal
 import sys
 import time
@@ -11,19 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from replaystore.store.errors import InvalidError
+from replaystore.tools.commands.options import Json
 from replaystore.tools.tags import parse_tags
 from replaystore.tools.terminal import console, count, number, print_json, print_table, progress, text
+from replaystore.tools.user_modules import find_modules_here
 
 if TYPE_CHECKING:
     from replaystore.trainers import Result, Run
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Env = Annotated[str | None, typer.Option(help="A Gymnasium id to play in, in place of the run's own.")]
-
-
-def register(app: typer.Typer) -> None:
-    for command in (train, evaluate, collect):
-        app.command(rich_help_panel="Training")(command)
+Env = Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id to play in, in place of the run's own.")]
 
 
 def train(
@@ -36,7 +31,7 @@ def train(
     """Start a run, or resume it if its run_dir holds one."""
     from replaystore import trainers
 
-    _find_modules_here()
+    find_modules_here()
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with _Bars() as bars:
@@ -55,12 +50,12 @@ def evaluate(
     episodes: Annotated[int, typer.Option(min=1, help="How many to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, help="The first episode's seed; the others count on from it.")] = 0,
     env: Env = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Play episodes with the best actions of a run's latest policy."""
     from replaystore import trainers
 
-    _find_modules_here()
+    find_modules_here()
     with progress("Evaluating", episodes) as update:
         result = trainers.evaluate(run_dir, episodes, seed=seed, env=env, progress=update)
     if as_json:
@@ -75,16 +70,16 @@ def collect(
     episodes: Annotated[int | None, typer.Option(min=1, help="Stop after this many whole episodes.")] = None,
     explore: Annotated[bool, typer.Option("--explore", help="Draw actions as training does, not the best.")] = False,
     seed: Annotated[int | None, typer.Option(min=0, help="Without one, each call plays other episodes.")] = None,
-    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Tag the episodes. Repeatable.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Tag the episodes. Repeatable.")] = None,
     env: Env = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Record a trained or random policy into a store."""
     from replaystore import trainers
 
     if steps is None and episodes is None:
         raise InvalidError("Say how much to collect, with --steps or --episodes.")
-    _find_modules_here()
+    find_modules_here()
     options: dict[str, Any] = dict(explore=explore, seed=seed, tags=parse_tags(tag or []), env=env)
     with progress("Collecting", steps or episodes) as update:
         result = trainers.collect(source, store, steps=steps, episodes=episodes, progress=update, **options)
@@ -92,11 +87,6 @@ def collect(
         return print_json(result)
     amounts = f"{count(result['steps'], 'step')} to {text(store)}, ending {count(result['episodes'], 'episode')}"
     console.print(f"Added {amounts}{_returns(result)}")
-
-
-def _find_modules_here() -> None:
-    """So that `env: my_module:MyEnv-v0` finds my_module.py in the working folder, as it would from a script."""
-    sys.path.append(os.getcwd())
 
 
 def _returns(result: dict[str, Any]) -> str:

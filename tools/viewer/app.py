@@ -28,7 +28,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-_PAGES = ("/", "/episodes", "/episodes/<int:id>", "/columns", "/priorities", "/curves")
+_PAGES = ("/", "/episodes", "/episodes/<int:id>", "/stats", "/priorities", "/curves")
 
 
 def create_app(store: Store, source: str, replays: Replays | None = None) -> Flask:

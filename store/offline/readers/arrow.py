@@ -11,7 +11,8 @@ import numpy as np
 from replaystore.store.errors import InvalidError, import_extra
 from replaystore.store.offline import pickles
 from replaystore.store.offline.limits import BLOCK_BYTES, MiB, check_declared_size, check_depth, check_value_size
-from replaystore.store.offline.protocol import Columns, Key, Part, Record, guarded, salvaging, span
+from replaystore.store.offline.parts import guarded, salvaging, span
+from replaystore.store.offline.protocol import Columns, Key, Part, Record
 from replaystore.store.offline.values import decode_images, from_rows, irregular, is_packed
 
 _IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG")
@@ -22,9 +23,12 @@ def pyarrow() -> Any:
     return import_extra("pyarrow", "offline")
 
 
+def parquet() -> Any:
+    return import_extra("pyarrow.parquet", "offline")
+
+
 def open_parquet(path: Path) -> Any:
-    pyarrow()
-    file = import_extra("pyarrow.parquet", "offline").ParquetFile(path, buffer_size=MiB, pre_buffer=False)
+    file = parquet().ParquetFile(path, buffer_size=MiB, pre_buffer=False)
     groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
     check_declared_size(sum(map(_decoded_bytes, groups)), path.stat().st_size)
     return file

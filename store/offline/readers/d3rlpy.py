@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import EPISODE, Columns, Facts, Key, Part, Stream, guarded
+from replaystore.store.offline.parts import guarded
+from replaystore.store.offline.protocol import EPISODE, Columns, Facts, Key, Part, Stream
 from replaystore.store.offline.readers import hdf5
 from replaystore.store.offline.readers.flat import array_parts
 

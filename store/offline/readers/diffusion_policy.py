@@ -10,11 +10,11 @@ import numpy as np
 
 from replaystore.store.errors import InvalidError
 from replaystore.store.offline.limits import check_declared_size, check_depth, check_value_size
-from replaystore.store.offline.metadata import episodes_of_rows, read_json
+from replaystore.store.offline.metadata import read_json
 from replaystore.store.offline.naming import find_naming, text_of
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.protocol import EPISODE, Columns, Facts, Key, Part, Stream
-from replaystore.store.offline.readers.flat import array_parts
+from replaystore.store.offline.readers.flat import array_parts, episodes_of_rows
 from replaystore.store.offline.readers.zarr_chunks import ChunkLimit
 
 

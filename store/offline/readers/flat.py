@@ -7,23 +7,14 @@ from typing import Any
 import numpy as np
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.limits import check_depth
-from replaystore.store.offline.metadata import OURS, episodes_of_rows, natural, read_facts, read_spaces
+from replaystore.store.offline.metadata import natural
 from replaystore.store.offline.naming import find_naming, text_of
+from replaystore.store.offline.notes import OURS, read_facts, read_spaces
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import (
-    EPISODE,
-    LOST,
-    Columns,
-    Facts,
-    Key,
-    Part,
-    Steps,
-    Stream,
-    T,
-    make_steps,
-    sliced,
-)
+from replaystore.store.offline.parts import sliced
+from replaystore.store.offline.protocol import EPISODE, LOST, Columns, Facts, Key, Part, Steps, Stream, T
 from replaystore.store.offline.readers import hdf5
 from replaystore.store.offline.readers.inflating import inflating
 
@@ -173,6 +164,16 @@ def array_parts(
 
     used = [arrays[name] for names in naming.sources.values() for name in names]
     return sliced(place, length, hdf5.row_bytes(used), size, read)
+
+
+def episodes_of_rows(ends: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, dict[str, Facts]]:
+    """For rows of episodes laid back to back with these exclusive ends: episode numbers, step indexes and lengths."""
+    rows = np.arange(start, stop)
+    numbers = np.searchsorted(ends, rows, side="right")
+    starts = np.where(numbers > 0, ends[numbers - 1], 0)
+    lengths = ends[numbers] - starts
+    _, first = np.unique(numbers, return_index=True)
+    return numbers, rows - starts, {str(numbers[row]): Facts(length=int(lengths[row])) for row in first}
 
 
 def _rows(array: Any, start: int, stop: int) -> np.ndarray:

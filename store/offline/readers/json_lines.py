@@ -11,22 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.naming import find_naming
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import (
-    FIRST,
-    POLICY,
-    Columns,
-    Key,
-    Part,
-    Record,
-    Steps,
-    Stream,
-    guarded,
-    make_steps,
-    salvaging,
-    span,
-)
+from replaystore.store.offline.parts import guarded, salvaging, span
+from replaystore.store.offline.protocol import FIRST, POLICY, Columns, Key, Part, Record, Steps, Stream
 from replaystore.store.offline.readers.lines import blocks, check_is_text, open_text
 from replaystore.store.offline.values import from_batch, from_rows, irregular, is_packed, unpack_all
 

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.metadata import natural, read_json
 from replaystore.store.offline.naming import Naming, find_naming, text_of
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import EPISODE, Facts, Key, Part, Steps, Stream, guarded, make_steps
+from replaystore.store.offline.parts import guarded
+from replaystore.store.offline.protocol import EPISODE, Facts, Key, Part, Steps, Stream
 from replaystore.store.offline.readers import arrow
 from replaystore.store.offline.readers.lines import open_text
 from replaystore.store.offline.readers.video import Video

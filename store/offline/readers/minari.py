@@ -13,22 +13,14 @@ import numpy as np
 from gymnasium import Space
 
 from replaystore.store.offline import space_json
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.limits import check_declared_size
-from replaystore.store.offline.metadata import OURS, natural, read_facts, read_json, read_spaces
+from replaystore.store.offline.metadata import natural, read_json
 from replaystore.store.offline.naming import Naming, find_naming, text_of
+from replaystore.store.offline.notes import OURS, read_facts, read_spaces
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import (
-    EPISODE,
-    Columns,
-    Facts,
-    Key,
-    Part,
-    Steps,
-    Stream,
-    guarded,
-    make_steps,
-    sliced,
-)
+from replaystore.store.offline.parts import guarded, sliced
+from replaystore.store.offline.protocol import EPISODE, Columns, Facts, Key, Part, Steps, Stream
 from replaystore.store.offline.readers import arrow, hdf5
 from replaystore.store.offline.values import decode_images
 

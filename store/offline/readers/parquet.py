@@ -9,20 +9,13 @@ from typing import Any
 import numpy as np
 
 from replaystore.store.errors import InvalidError, MissingExtraError
-from replaystore.store.offline.metadata import OURS, natural, read_facts, read_spaces
+from replaystore.store.offline.checking import make_steps
+from replaystore.store.offline.metadata import natural
 from replaystore.store.offline.naming import find_naming, plain, text_of
+from replaystore.store.offline.notes import OURS, read_facts, read_spaces
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import (
-    EPISODE,
-    LOST,
-    Part,
-    Record,
-    Repeats,
-    Steps,
-    Stream,
-    guarded,
-    make_steps,
-)
+from replaystore.store.offline.parts import guarded
+from replaystore.store.offline.protocol import EPISODE, LOST, Part, Record, Repeats, Steps, Stream
 from replaystore.store.offline.readers import rllib_episodes
 from replaystore.store.offline.readers.arrow import columns_of, open_parquet, parquet_parts
 

@@ -12,10 +12,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaystore.store.errors import InvalidError, import_extra
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.limits import MAX_VALUE_BYTES, check_depth
 from replaystore.store.offline.naming import text_of
 from replaystore.store.offline.pickles import number_type
-from replaystore.store.offline.protocol import AGENT, EPISODE, POLICY, REWARD, Columns, Key, Steps, T, make_steps
+from replaystore.store.offline.protocol import AGENT, EPISODE, POLICY, REWARD, Columns, Key, Steps, T
 from replaystore.store.offline.readers.arrow import open_parquet
 from replaystore.store.offline.values import from_batch, from_rows
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from replaystore.store.episodes import EpisodeInfo
 from replaystore.store.errors import BusyError
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.inference import extra_column
 from replaystore.store.offline.naming import Naming, find_naming
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import EPISODE, POLICY, Columns, Facts, Part, Steps, Stream, make_steps, sliced
+from replaystore.store.offline.parts import sliced
+from replaystore.store.offline.protocol import EPISODE, POLICY, Columns, Facts, Part, Steps, Stream
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.spaces import flatten, leaves
 from replaystore.store.store import Store

@@ -3,36 +3,29 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.offline.checking import make_steps
 from replaystore.store.offline.limits import MAX_VALUE_BYTES, MiB
 from replaystore.store.offline.naming import Naming, find_naming, text_of
 from replaystore.store.offline.options import ImportOptions
-from replaystore.store.offline.protocol import (
-    LOST,
-    Key,
-    Part,
-    Record,
-    Steps,
-    Stream,
-    guarded,
-    make_steps,
-    salvaging,
-    span,
-)
+from replaystore.store.offline.parts import guarded, salvaging, span
+from replaystore.store.offline.protocol import LOST, Key, Part, Record, Steps, Stream
 from replaystore.store.offline.readers.lines import blocks, check_is_text, open_text
 from replaystore.store.offline.values import irregular
 
 _SEPARATORS = ",;\t| "
 _MAX_TITLE_LINES = 50
 _MAX_LINES_IN_A_CELL = 1000
+_LABELS = ("episode", "agent", "policy")
+_NUMBER = re.compile(r" *[-+]?[\d.]+([eE][-+]?\d+)? *")
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "t": "1", "f": "0", "y": "1", "n": "0"}
 _WORDS |= dict.fromkeys(("", "na", "n/a", "#n/a", "null", "none"), "nan")
 
@@ -138,7 +131,30 @@ def _file_parts(path: Path, options: ImportOptions) -> Iterator[Part]:
             yield Part(partial(_load, path, header, first, text), len(text))
 
 
-def _load(path: Path, header: _Header, first_number: int, text: str) -> Iterator[Record]:
+def _load(path: Path, header: _Header, first_number: int, text: str) -> Iterable[Record]:
+    try:
+        steps = _steps(path, header, _regular_columns(header, text))
+    except ValueError:
+        return _row_by_row(path, header, first_number, text)
+    steps.place = f"{path}, {span('line', first_number, first_number + text.count(chr(10), 0, -1))}"
+    return [steps]
+
+
+def _regular_columns(header: _Header, text: str) -> list[np.ndarray]:
+    """Parses numbers in C, several times faster. Raises ValueError unless all lines are unquoted and like the first."""
+    lines = text.strip("\n").split("\n")
+    first = dict(zip(map(_key, header.cells), lines[0].split(header.separator), strict=True))
+    labels = header.naming.of(*_LABELS)
+    kinds = [
+        float if name not in labels and _NUMBER.fullmatch(first[name]) else object for name in map(_key, header.cells)
+    ]
+    if float not in kinds or header.separator == " " or '"' in text:
+        raise ValueError("only the csv module reads these lines")
+    table = np.loadtxt(lines, [("", kind) for kind in kinds], comments=None, delimiter=header.separator, ndmin=1)
+    return [table[name] for name in table.dtype.names or ()]
+
+
+def _row_by_row(path: Path, header: _Header, first_number: int, text: str) -> Iterator[Record]:
     lines = text.split("\n") if '"' not in text else [line + "\n" for line in text.split("\n")]
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
     rows, numbers, heading = [], [], header.cells[0]
@@ -154,30 +170,35 @@ def _load(path: Path, header: _Header, first_number: int, text: str) -> Iterator
         numbers.append(first_number + reader.line_num - 1)
     if rows:
         yield from salvaging(
-            lambda start, stop: [_steps(path, header, rows[start:stop])],
+            lambda start, stop: [_steps(path, header, _columns(header, rows[start:stop]))],
             0,
             len(rows),
             lambda start, stop: f"{path}, {span('line', numbers[start], numbers[stop - 1])}",
         )
 
 
-def _steps(path: Path, header: _Header, rows: Sequence[list[str]]) -> Steps:
+def _columns(header: _Header, rows: Sequence[list[str]]) -> list[tuple[str, ...]]:
     width = max(index for index, cell in enumerate(header.cells) if cell) + 1
     for row in rows:
         if len(row) != width and (len(row) < width or "".join(row[len(header.cells) :]).strip()):
             raise InvalidError(f"the row has {len(row)} cells, but the header on line {header.line} has {width}")
-    cells = dict(zip(map(_key, header.cells), zip(*rows, strict=False), strict=False))
+    return list(zip(*rows, strict=False))
+
+
+def _steps(path: Path, header: _Header, table: Sequence[Any]) -> Steps:
+    """Each column of `table` holds its cells as text, or as numbers already."""
+    cells, length = dict(zip(map(_key, header.cells), table, strict=False)), len(table[0])
     roles = {name: key[0] for key, names in header.naming.sources.items() for name in names}
-    blank = np.ones(len(rows), bool)  # in every column of next_obs
+    blank = np.ones(length, bool)  # in every column of next_obs
 
     def column(name: Key) -> np.ndarray:
-        if roles[name] in ("episode", "agent", "policy"):
+        if roles[name] in _LABELS:
             return _labels(cells[name], text_of(name) if roles[name] == "episode" else None)
         try:
             numbers, missing = _numbers(cells[name], header.separator)
         except InvalidError as error:
             if roles[name] in ("extra", "t"):
-                return irregular(len(rows))
+                return irregular(length)
             raise InvalidError(f"{text_of(name)} {error}") from None
         if roles[name] == "next_obs":
             blank[~missing] = False

@@ -11,8 +11,8 @@ from replaystore.store.episodes import EpisodeInfo
 from replaystore.store.errors import InvalidError
 from replaystore.store.offline.inference import extra_column
 from replaystore.store.offline.limits import BLOCK_BYTES
-from replaystore.store.offline.metadata import OURS, write_spaces
 from replaystore.store.offline.naming import is_free
+from replaystore.store.offline.notes import OURS, write_spaces
 from replaystore.store.offline.protocol import Columns, Key
 from replaystore.store.offline.readers.store import columns_of, facts_of, step_bytes
 from replaystore.store.offline.space_json import space_leaves
@@ -92,8 +92,9 @@ class Episodes:
         return write_spaces(store.observation_space, store.action_space, store.extra_spaces, renamed)
 
 
-def group_path(root: str, path: Key) -> str:
+def array_path(key: Key, roles: Mapping[str, str], extras: Mapping[str, str]) -> str:
     """A leaf's place in an HDF5 or zip file, with a Tuple's members named as Minari does."""
+    root, path = (extras[str(key[1])], ()) if key[0] == "extra" else (roles[str(key[0])], key[1:])
     name = "/".join([root, *(f"_index_{part}" if isinstance(part, int) else part for part in path)])
     if any(part in ("", ".", "..") or "\\" in part or "\0" in part for part in name.split("/")):
         raise InvalidError(f"{name!r} cannot be the name of an array in this format. Export to Parquet instead.")

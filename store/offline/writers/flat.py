@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from replaystore.store.offline.metadata import OURS
+from replaystore.store.offline.notes import OURS
 from replaystore.store.offline.protocol import Columns, Key
 from replaystore.store.offline.readers.hdf5 import h5py
-from replaystore.store.offline.writers.episodes import Episodes, concatenated, group_path
+from replaystore.store.offline.writers.episodes import Episodes, array_path, concatenated
 
 _NAMES = {
     "obs": "observations",
@@ -75,12 +75,7 @@ def _write(episodes: Episodes, create: _Create) -> None:
     for block in concatenated(_blocks(episodes, with_next)):
         for key, column in block.items():
             if key not in arrays:
-                name = (
-                    group_path(extras[str(key[1])], ())
-                    if key[0] == "extra"
-                    else group_path(_NAMES[str(key[0])], key[1:])
-                )
-                arrays[key] = create(name, (int(ends[-1]), *column.shape[1:]), column.dtype)
+                arrays[key] = create(array_path(key, _NAMES, extras), (int(ends[-1]), *column.shape[1:]), column.dtype)
             arrays[key][start : start + len(column)] = column
         start += len(column)
     lines = [episode.note().encode() + b"\n" for episode in episodes.chosen]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from replaystore.store.offline import space_json
-from replaystore.store.offline.metadata import OURS
+from replaystore.store.offline.notes import OURS
 from replaystore.store.offline.readers.hdf5 import h5py
 from replaystore.store.offline.readers.store import facts_of
 from replaystore.store.offline.sources import minari_folder
-from replaystore.store.offline.writers.episodes import Chosen, Episodes, group_path
+from replaystore.store.offline.writers.episodes import Chosen, Episodes, array_path
 from replaystore.store.offline.writers.flat import create_dataset
 
 _NAMES = {
@@ -62,12 +62,7 @@ def _write_episode(group: Any, number: int, episodes: Episodes, episode: Chosen,
             if key[0] == "next_obs":
                 continue
             if key not in datasets:
-                name = (
-                    group_path(extras[str(key[1])], ())
-                    if key[0] == "extra"
-                    else group_path(_NAMES[str(key[0])], key[1:])
-                )
-                rows = episode.length + (key[0] in ("obs", "extra"))
+                name, rows = array_path(key, _NAMES, extras), episode.length + (key[0] in ("obs", "extra"))
                 datasets[key] = create_dataset(group, name, (rows, *column.shape[1:]), column.dtype)
             if is_last and key[0] in ("obs", "extra"):  # the final observation has no extras, so zeros pad them
                 final = columns["next_obs", *key[1:]][-1:] if key[0] == "obs" else np.zeros_like(column[-1:])

@@ -8,25 +8,23 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaystore.store.errors import import_extra
-from replaystore.store.offline.metadata import OURS
+from replaystore.store.offline.notes import OURS
 from replaystore.store.offline.protocol import EPISODE, LOST, Columns, Key, T
-from replaystore.store.offline.readers.arrow import pyarrow
+from replaystore.store.offline.readers.arrow import parquet, pyarrow
 from replaystore.store.offline.writers.episodes import Episodes, concatenated
 
 _NOTE: Key = ("note",)
 
 
 def write(episodes: Episodes, path: Path, name: Path) -> None:
-    pyarrow()
-    parquet, extras = import_extra("pyarrow.parquet", "offline"), episodes.names_beside()
+    extras = episodes.names_beside()
     with contextlib.ExitStack() as stack:
         writer = None
         for block in concatenated(_blocks(episodes)):
             table = _table(episodes, block, extras)
             if writer is None:
                 schema = table.schema.with_metadata({OURS: episodes.spaces_note(extras)})
-                writer = stack.enter_context(parquet.ParquetWriter(path, schema, compression="zstd"))
+                writer = stack.enter_context(parquet().ParquetWriter(path, schema, compression="zstd"))
             writer.write_table(table)
 
 

@@ -165,7 +165,9 @@ def rllib_columns(path, episodes):
     size = len(columns["t"]) // 11 + 1
     for number, start in enumerate(range(0, len(columns["t"]), size), 1):
         part = without(take(columns, slice(start, start + size)), "t")
-        part |= {name: [packed(row) for row in part[name]] for name in ("obs", "new_obs")}
+        part["obs"] = [packed(row) for row in part["obs"]]
+        goes_on = np.append(np.diff(part["eps_id"]) == 0, False)
+        part["new_obs"] = [part["obs"][i + 1] if goes_on[i] else packed(row) for i, row in enumerate(part["new_obs"])]
         part |= {"eps_id": [f"{id:032x}" for id in part["eps_id"]], "agent_id": pa.nulls(len(part["obs"]))}
         parquet(path / "env" / f"run-000001-{number}" / "0.parquet", part)
     return path

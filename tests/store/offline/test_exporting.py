@@ -55,8 +55,8 @@ def nested(tmp_path_factory):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_ending_round_trips(format, plain, tmp_path, imported):
-    summary = export(plain, tmp_path / "out", format)
-    assert (summary.episodes, summary.transitions, summary.dropped) == (5, 12, 0)
+    summary = export(plain, tmp_path / "out", format=format)
+    assert (summary.episodes, summary.transitions, summary.dropped_steps) == (5, 12, 0)
     episodes, _ = imported(tmp_path / "out")
     assert_same(episodes, EPISODES)
     if format != "rllib-json":
@@ -66,7 +66,7 @@ def test_every_ending_round_trips(format, plain, tmp_path, imported):
 @pytest.mark.parametrize("format", FORMATS)
 def test_nested_spaces_and_extras_round_trip_bit_for_bit(format, nested, tmp_path, imported, monkeypatch):
     monkeypatch.setattr("replaystore.store.offline.writers.episodes.BLOCK_BYTES", 7000)
-    export(nested[0], tmp_path / "out", format)
+    export(nested[0], tmp_path / "out", format=format)
     given = {"observation_space": OBSERVATION, "action_space": ACTION} if format == "rllib-json" else {}
     episodes, _ = imported(tmp_path / "out", **given)
     assert imported.spaces == (OBSERVATION, ACTION) and list(imported.spaces[0]) == ["z", "eye", "arm"]
@@ -80,10 +80,10 @@ def test_nested_spaces_and_extras_round_trip_bit_for_bit(format, nested, tmp_pat
 def test_a_lost_final_observation_is_never_made_up(format, tmp_path, imported):
     wanted = known((3, "truncated"), (2, "terminated"))
     source = files.hdf5(tmp_path / "a", without(files.d4rl_arrays(wanted), "next_observations"))
-    summary = export(source, tmp_path / "out", format)
+    summary = export(source, tmp_path / "out", format=format)
     episodes, _ = imported(tmp_path / "out")
     if format == "minari":
-        assert (summary.dropped, summary.transitions) == (1, 4)
+        assert (summary.dropped_steps, summary.transitions) == (1, 4)
         np.testing.assert_array_equal(episodes[0].observations, wanted[0].observations[:-1])
     else:
         assert_same(episodes, wanted, final=False)
@@ -92,7 +92,7 @@ def test_a_lost_final_observation_is_never_made_up(format, tmp_path, imported):
 def test_rllib_lines_all_have_a_next_observation_if_any_has(tmp_path):
     import_source(files.npz(tmp_path / "a", EPISODES[:1]), tmp_path / "store")
     import_source(files.d3rlpy(tmp_path / "b", EPISODES[3:4]), tmp_path / "store")
-    assert export(tmp_path / "store", tmp_path / "out.json").dropped == 1
+    assert export(tmp_path / "store", tmp_path / "out.json").dropped_steps == 1
     lines = [json.loads(line) for line in (tmp_path / "out.json").read_text().splitlines()]
     assert [("new_obs" in line, len(line["rewards"])) for line in lines] == [(True, 3), (True, 3)]
 
@@ -122,15 +122,15 @@ def test_only_the_held_part_of_an_evicted_episode_is_written(tmp_path, imported)
 
 def test_refusals_leave_what_was_there(plain, tmp_path):
     (tmp_path / "a.npz").write_text("mine")
-    for arguments, options, message in (
-        (["a.npz"], {}, "--overwrite"),
-        (["a.txt"], {}, "Pass --format"),
-        (["b.npz", "numpy"], {}, "no format 'numpy'"),
-        ([".", "minari"], {"overwrite": True}, "is a folder"),
-        (["a.npz"], {"overwrite": True, "where": lambda episode: False}, "No episode matches"),
+    for name, options, message in (
+        ("a.npz", {}, "--overwrite"),
+        ("a.txt", {}, "Pass --format"),
+        ("b.npz", {"format": "numpy"}, "no format 'numpy'"),
+        (".", {"format": "minari", "overwrite": True}, "is a folder"),
+        ("a.npz", {"overwrite": True, "where": lambda episode: False}, "No episode matches"),
     ):
         with pytest.raises(InvalidError, match=message):
-            export(plain, tmp_path / arguments[0], *arguments[1:], **options)
+            export(plain, tmp_path / name, **options)
     with pytest.raises(ZeroDivisionError):
         export(plain, tmp_path / "a.npz", overwrite=True, progress=lambda *arguments: 1 / 0)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.npz", "mine")]
@@ -138,8 +138,8 @@ def test_refusals_leave_what_was_there(plain, tmp_path):
 
 def test_minari_loads_what_was_written(plain, nested, tmp_path):
     minari = pytest.importorskip("minari")
-    export(plain, tmp_path / "minari/lab/plain-v0", "minari")
-    export(nested[0], tmp_path / "minari/lab/plain-v0", "minari", overwrite=True)
+    export(plain, tmp_path / "minari/lab/plain-v0", format="minari")
+    export(nested[0], tmp_path / "minari/lab/plain-v0", format="minari", overwrite=True)
     dataset = minari.load_dataset("lab/plain-v0")
     assert (dataset.total_episodes, dataset.total_steps, dataset.observation_space) == (2, 6, OBSERVATION)
     assert "lab/plain-v0" in minari.list_local_datasets()

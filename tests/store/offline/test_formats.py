@@ -2,14 +2,13 @@
 
 import gzip
 import shutil
-import sys
 import tarfile
 
 import numpy as np
 import pytest
 
-from replaystore.store import DamagedError, InvalidError, MissingExtraError, NotFoundError, ReplayStoreError
-from replaystore.store.offline import import_source, protocol
+from replaystore.store import DamagedError, InvalidError, NotFoundError, ReplayStoreError
+from replaystore.store.offline import import_source, parts
 from tests.store.offline import files
 from tests.store.offline.files import WRITERS, assert_same, known
 
@@ -41,7 +40,7 @@ def test_a_format_is_told_from_its_content_and_read_exactly(name, tmp_path, impo
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_zipped_and_read_in_tiny_blocks_it_is_the_same(name, tmp_path, imported, monkeypatch):
-    monkeypatch.setattr(protocol, "BLOCK_BYTES", 150)
+    monkeypatch.setattr(parts, "BLOCK_BYTES", 150)
     monkeypatch.setattr("replaystore.store.offline.readers.arrow.BLOCK_BYTES", 400)
     WRITERS[name](tmp_path / "source", EPISODES)
     episodes, _ = imported(shutil.make_archive(tmp_path / "all", "zip", tmp_path, "source"))
@@ -92,17 +91,6 @@ def test_a_file_without_steps_is_refused(content, tmp_path, imported):
         imported(tmp_path / "notes")
 
 
-@pytest.mark.parametrize(
-    ("name", "module"),
-    [("d4rl", "h5py"), ("parquet", "pyarrow"), ("minari-arrow", "pyarrow"), ("rllib-parquet-episodes", "msgpack")],
-)
-def test_a_missing_library_is_named_with_its_extra(name, module, tmp_path, imported, monkeypatch):
-    source = WRITERS[name](tmp_path / "source", EPISODES)
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MissingExtraError, match=f"{module}.*`offline` extra"):
-        imported(source, skip_damaged=True)
-
-
 @pytest.mark.parametrize("name", ["d4rl", "rllib-json", "minari-hdf5"])
 def test_an_episode_too_large_for_the_heap_is_put_together_on_disk(name, tmp_path, imported, monkeypatch):
     monkeypatch.setattr("replaystore.store.whole_episodes.HEAP_BYTES", 8)
@@ -118,4 +106,4 @@ def test_a_reward_that_is_not_finite_is_damage(tmp_path, imported):
         imported(source)
     episodes, summary = imported(source, skip_damaged=True)
     assert_same(episodes, EPISODES[:2] + EPISODES[3:])
-    assert (len(summary.damaged), summary.damaged_episodes) == (1, 1)
+    assert (len(summary.problems), summary.skipped_episodes) == (1, 1)

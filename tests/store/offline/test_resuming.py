@@ -72,8 +72,8 @@ def test_an_existing_store_keeps_its_spaces_extras_and_capacity(tmp_path):
 
 KILLED = """
 import os, sys
-from replaystore.store.offline import import_source, importing, protocol
-protocol.BLOCK_BYTES, importing._COMMIT_EPISODES = 500, 3
+from replaystore.store.offline import import_source, importing, parts
+parts.BLOCK_BYTES, importing._COMMIT_EPISODES = 500, 3
 import_source(*sys.argv[1:3], progress=lambda done, total, note: done > int(sys.argv[3]) and os.kill(os.getpid(), 9))
 """
 
@@ -84,7 +84,7 @@ def test_a_killed_import_goes_on_where_it_stopped(tmp_path, monkeypatch):
         assert subprocess.run([sys.executable, "-c", KILLED, source, store, str(percent)]).returncode == -signal.SIGKILL
         assert store.exists() == (percent == 85)
     before = sum(episode.length for episode in held(store))
-    monkeypatch.setattr("replaystore.store.offline.protocol.BLOCK_BYTES", 500)
+    monkeypatch.setattr("replaystore.store.offline.parts.BLOCK_BYTES", 500)
     monkeypatch.setattr(flat, "_rows", lambda *arguments: pytest.fail("a part was decoded again"))
     assert 0 < before < 120 and import_source(source, store).added == 120 - before
     assert_same(held(store), EPISODES)

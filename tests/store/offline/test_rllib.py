@@ -217,7 +217,7 @@ def test_a_damaged_line_costs_its_own_episode(absent, lost, tmp_path, imported):
     whole = [episode for episode in episodes if episode.length == 4]
     sound = [episode for number, episode in enumerate(wanted) if number != lost // 2]
     if "t" not in absent:
-        assert (len(episodes), summary.damaged_episodes) == (2, 1)
+        assert (len(episodes), summary.skipped_episodes) == (2, 1)
     elif lost % 2 and lost < 5:  # with its end lost, nothing shows that the following episode has its start
         del sound[lost // 2]
     assert_same(whole, sound, final="new_obs" not in absent)

@@ -97,7 +97,7 @@ def test_a_mutated_pickle_is_read_or_refused(tmp_path, imported):
         mutated = data[:place] + bytes([random.integers(256)]) + data[place + 1 :]
         lines.append(batch(without(ROWS, "new_obs") | {"eps_id": [place] * 4}) | {"obs": packed_bytes(mutated)})
     episodes, summary = imported(json_lines(tmp_path / "a", lines), skip_damaged=True)
-    assert summary.damaged and 0 < len(episodes) < len(lines)
+    assert summary.problems and 0 < len(episodes) < len(lines)
 
 
 def nested(depth, wrap):

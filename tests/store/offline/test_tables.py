@@ -77,7 +77,7 @@ def test_what_is_ambiguous_is_refused_with_its_place(old, new, message, tmp_path
 
 def test_a_bad_row_costs_its_episode(tmp_path, imported):
     episodes, summary = imported(table(tmp_path, CLEAN.replace("4.25", "?")), skip_damaged=True)
-    assert [episode.tags["origin_episode"] for episode in episodes] == ["7"] and summary.damaged_episodes == 1
+    assert [episode.tags["origin_episode"] for episode in episodes] == ["7"] and summary.skipped_episodes == 1
 
 
 def test_a_mapping_names_joins_and_finds_successors(tmp_path, imported):

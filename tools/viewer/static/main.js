@@ -1,13 +1,13 @@
-import { showColumns } from "./columns.js";
 import { showCurves } from "./curves.js";
 import { count, fill, go, h } from "./elements.js";
 import { showEpisode } from "./episode.js";
 import { showEpisodes } from "./episodes.js";
 import { showOverview } from "./overview.js";
 import { showPriorities } from "./priorities.js";
+import { showStats } from "./stats.js";
 import { View } from "./view.js";
 
-const PAGES = { "": showOverview, episodes: showEpisodes, columns: showColumns, priorities: showPriorities, curves: showCurves };
+const PAGES = { "": showOverview, episodes: showEpisodes, stats: showStats, priorities: showPriorities, curves: showCurves };
 const root = document.querySelector("main");
 const banner = document.getElementById("error");
 const status = document.getElementById("status");

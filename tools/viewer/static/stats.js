@@ -1,11 +1,11 @@
 import { card, count, empty, fill, h, link, number, table, url } from "./elements.js";
 
 // Reading every step is too much to repeat every two seconds, so this page waits to be asked.
-export async function showColumns(view) {
+export async function showStats(view) {
   fill(view.root, empty("Reading every step…"));
   try {
     const report = await view.get("/stats");
-    const again = h("button.push", { onclick: () => showColumns(view) }, "Read again");
+    const again = h("button.push", { onclick: () => showStats(view) }, "Read again");
     const example = ({ episode_id: id, t }) => id !== null && [" ", link(url(`/episodes/${id}`, { t }), "Show")];
     const warnings = report.warnings.map((warning) => h("li", warning.message, example(warning)));
     const numeric = (name) => [name, (row) => number(row[name]), true];

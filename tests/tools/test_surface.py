@@ -1,0 +1,180 @@
+"""What scripts and links may rely on. Entries may be added; changing or removing one breaks a promise."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import typer
+
+from replaystore.store import Store
+from replaystore.store.offline.options import ROLES, ImportOptions
+from replaystore.tools.cli import app
+from tests.store.offline import files
+from tests.tools import stores
+from tests.trainers.runs import small
+
+# Arguments in order, then flags. `=` marks a flag that takes a value, and `...` what may be repeated.
+COMMANDS = {
+    "train": "ARG [ARG...]",
+    "evaluate": "ARG --episodes=10 --seed=0 --env= --json",
+    "collect": "ARG ARG --steps= --episodes= --explore --seed= --tag=... --env= --json",
+    "import": "ARG ARG --env= --max-episode-steps= --actions-normalized/--no-actions-normalized --column=... "
+    "--policy= --skip-damaged --json",
+    "export": "ARG ARG --format= --where= --snapshot= --overwrite --json",
+    "merge": "ARG... --where= --capacity=none --json",
+    "info": "ARG --snapshot= --json",
+    "episodes": "ARG --where= --sort=id --descending --limit/-n= --snapshot= --json",
+    "stats": "ARG --where= --snapshot= --json",
+    "show": "ARG ARG --start=0 --stop= --column=... --snapshot= --json",
+    "priorities": "ARG [ARG] --top=10 --copy= --delete --yes/-y --json",
+    "plot": "ARG... --output/-o=plot.png --episode= --metric=... --where= --smooth= --snapshot= --json",
+    "render": "ARG ARG --output/-o= --column= --env= --env-config= --force --start=0 --stop= --fps= --scale=1 "
+    "--snapshot= --json",
+    "view": "ARG --port= --open --env= --env-config= --force --snapshot= --json",
+    "verify": "ARG --json",
+    "snapshot": "ARG [ARG] --drop --yes/-y --json",
+    "delete": "ARG [ARG...] --where= --all --yes/-y --json",
+    "tag": "ARG [ARG...] --remove=... --where= --all --yes/-y --json",
+    "resize": "ARG --capacity= --max-bytes= --yes/-y --json",
+    "repair": "ARG ARG --json",
+}
+IMPORT_OPTIONS = "env max_episode_steps actions_normalized columns policy skip_damaged"
+COLUMN_ROLES = "obs next_obs action reward terminated truncated done first episode t agent policy"
+
+EPISODE = "id length total_reward ending tags seed first_step group has_final_observation"
+SPREAD = "min median max mean std not_finite"
+FIGURES = "min max mean std not_finite"
+PLAYED = "episodes episode_reward_mean episode_reward_min episode_reward_max episode_len_mean"
+# For each command line, the keys at the top of its JSON ("") and below. A list stands for its first item.
+JSON = {
+    "collect CartPole-v1 new --episodes 1": {"": f"steps {PLAYED}"},
+    "import steps.npz new": {
+        "": "formats episodes transitions endings added repeats problems skipped_episodes extras assumed warnings",
+        "endings": "terminated truncated interrupted",
+    },
+    "export store out.npz": {"": "format episodes transitions dropped_steps"},
+    "merge store new": {"": "episodes transitions added dropped_extras"},
+    "info store": {
+        "": "path transitions num_added capacity max_bytes episodes endings returns lengths tags columns bytes_on_disk "
+        "raw_bytes compression priority_sets derived_columns snapshots live_writers",
+        "endings": "terminated truncated interrupted open",
+        "returns": SPREAD,
+        "lengths": SPREAD,
+        "tags/note": "episodes distinct commonest",
+        "tags/note/commonest": "value episodes",
+        "columns": "obs.camera obs.arm.joints action extras.value",
+        "columns/action": "shape dtype space",
+        "compression": "obs.camera",
+    },
+    "episodes store": {"": EPISODE},
+    "stats steps.npz": {
+        "": "transitions episodes columns warnings",
+        "columns/action": f"count dimensions {FIGURES}",
+        "columns/action/dimensions": FIGURES,
+        "warnings": "kind column message episode_id t",
+    },
+    "show store 0": {
+        "": f"steps {EPISODE}",
+        "steps": "t obs.camera obs.arm.joints action reward extras.value",
+        "steps/obs.camera": "min mean max",
+    },
+    "priorities store": {
+        "": "name transitions effective_sample_size mean quantiles histogram top",
+        "quantiles": "0 0.25 0.5 0.75 0.9 0.99 1",
+        "histogram": "edges counts",
+        "top": "id episode_id t priority probability",
+    },
+    "priorities store a --copy b": {"": "priority_sets"},
+    "plot store": {"": "path"},
+    "render store 0": {"": "path frames"},
+    "verify store": {"": "sound problems damaged_episodes"},
+    "snapshot store": {"": "name transitions episodes"},
+    "snapshot store new": {"": "name transitions episodes"},
+    "snapshot store old --drop --yes": {"": "dropped"},
+    "delete store 0 --yes": {"": "deleted transitions"},
+    "tag store 0 a=1": {"": "tagged"},
+    "resize store --capacity 100": {"": "capacity max_bytes transitions"},
+    "repair store new": {"": "transitions episodes damaged_rows left_behind"},
+}
+EVALUATE_JSON = f"episode_reward_std returns {PLAYED}"
+VIEW_JSON = "url"
+
+PAGES = ["/", "/episodes", "/episodes/<int:id>", "/stats", "/priorities", "/curves"]
+
+
+def spelled(parameter):
+    many = "..." if parameter.multiple or parameter.nargs == -1 else ""
+    if parameter.param_type_name == "argument":
+        return f"ARG{many}" if parameter.required else f"[ARG{many}]"
+    names = "/".join([*parameter.opts, *parameter.secondary_opts])
+    return names if parameter.is_flag else f"{names}={'' if parameter.default is None else parameter.default}{many}"
+
+
+def keys_at(value, path):
+    for key in path.split("/") if path else ():
+        value = (value[0] if isinstance(value, list) else value)[key]
+    return set(value[0] if isinstance(value, list) else value)
+
+
+def test_commands_arguments_and_flags():
+    program = typer.main.get_command(app)
+    assert [spelled(parameter) for parameter in program.params] == ["--version"]
+    assert {name: " ".join(map(spelled, command.params)) for name, command in program.commands.items()} == COMMANDS
+
+
+def test_import_options_have_the_names_of_their_flags():
+    assert [field.name for field in dataclasses.fields(ImportOptions)] == IMPORT_OPTIONS.split()
+    assert list(ROLES) == COLUMN_ROLES.split()
+
+
+@pytest.mark.parametrize("line", JSON)
+def test_json_keys(cli, tmp_path, monkeypatch, line):
+    if (needed := {"plot": "matplotlib", "render": "av"}.get(line.split()[0])) and not find_spec(needed):
+        pytest.skip(f"needs {needed}")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    files.npz(tmp_path / "steps.npz", files.known(*[(3, "terminated")] * 3))  # which stats warns of
+    stores.prioritize(stores.robot(tmp_path / "store"), "a", {})
+    with Store("store") as store:
+        store.snapshot("old").close()
+        store.tag(0, {"note": "first"})
+    output = cli(*line.split(), "--json").json
+    assert {path: keys_at(output, path) for path in JSON[line]} == {p: set(k.split()) for p, k in JSON[line].items()}
+
+
+def test_json_keys_of_evaluate(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my.yaml").write_text(json.dumps(small("dqn", "CartPole-v1", steps=1)))
+    cli("train", "my.yaml")
+    assert set(cli("evaluate", "run", "--episodes", 1, "--json").json) == set(EVALUATE_JSON.split())
+
+
+def test_json_keys_of_view(vectors):
+    pytest.importorskip("flask")
+    command = [sys.executable, "-m", "replaystore.tools", "view", vectors, "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        line = server.stdout.readline()
+        server.kill()
+    assert set(json.loads(line)) == {VIEW_JSON}
+
+
+def test_no_json_output_is_missing_above():
+    listed = {line.split()[0] for line in JSON} | {"evaluate", "view"}
+    assert listed == {name for name, flags in COMMANDS.items() if "--json" in flags}
+
+
+def test_pages_of_the_viewer(vectors):
+    pytest.importorskip("flask")
+    from replaystore.tools.viewer.app import create_app
+
+    with Store(vectors, readonly=True) as store:
+        viewer = create_app(store, str(vectors))
+        routes = [rule.rule for rule in viewer.url_map.iter_rules()]
+        assert sorted(r for r in routes if not r.startswith(("/api/", "/static/", "/plotly.js"))) == sorted(PAGES)
+        for page in PAGES:
+            with viewer.test_client().get(page.replace("<int:id>", "3")) as response:
+                assert (response.status_code, response.mimetype) == (200, "text/html")
