@@ -16,8 +16,7 @@ import torch
 
 from replaystore.store.errors import InvalidError, ReplayStoreError, StateError
 from replaystore.trainers.collection.workers import Job, Task
-from replaystore.trainers.distributed.cluster import import_ray
-from replaystore.trainers.distributed.link import SECONDS_BETWEEN_WARNINGS
+from replaystore.trainers.distributed.cluster import SECONDS_BETWEEN_WARNINGS, import_ray
 from replaystore.trainers.networks.devices import claim_gpu
 from replaystore.trainers.networks.policies import Policy
 

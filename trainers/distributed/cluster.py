@@ -18,6 +18,7 @@ from replaystore.store.errors import InvalidError, StateError, import_extra
 
 log = logging.getLogger(__name__)
 
+SECONDS_BETWEEN_WARNINGS = 30
 _LOOPBACK = "127.0.0.1"
 _session = contextlib.ExitStack()
 atexit.register(_session.close)

@@ -14,8 +14,9 @@ from replaystore.trainers.collection.workers import Job, Workers, start_workers
 from replaystore.trainers.config.options import Config
 from replaystore.trainers.distributed import cluster
 from replaystore.trainers.distributed.actors import Actors
+from replaystore.trainers.distributed.outbox import Outbox
 from replaystore.trainers.distributed.served_store import ServedStore
-from replaystore.trainers.distributed.writers import Outbox, ServedWriter
+from replaystore.trainers.distributed.writers import ServedWriter
 from replaystore.trainers.networks.policies import Policy
 
 log = logging.getLogger(__name__)

@@ -15,19 +15,32 @@ from replaystore.store.errors import InvalidError
 from replaystore.store.schema import Schema
 from replaystore.store.values import whole_number
 from replaystore.store.writer import Tags
-from replaystore.trainers.distributed.link import ActorTransport, Link
-from replaystore.trainers.distributed.writers import Outbox, ServedVectorWriter, ServedWriter
+from replaystore.trainers.distributed.link import Link
+from replaystore.trainers.distributed.outbox import Outbox
+from replaystore.trainers.distributed.ray_transport import RayTransport
+from replaystore.trainers.distributed.writers import ServedVectorWriter, ServedWriter
+
+
+def _for_server(path: Any, node: str | None) -> str:
+    """The server has another working folder, and on another node another home."""
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path) or "://" in str(path):
+        raise InvalidError(f"a served store needs the path of a folder on its node, not {path!r:.80}")
+    if node is None:
+        return str(Path(path).expanduser().resolve())
+    if not str(Path(path)).startswith(("/", "~")):
+        raise InvalidError(f"{path} is a path on the node {node}, so it must be absolute or start with ~")
+    return str(Path(path))
 
 
 class ServedStore:
-    """A store that a Ray actor opens, or creates, on the node that has its disk. The arguments are `Store`'s.
+    """A store that a Ray actor opens, or creates, on the node that has its disk. The arguments are as for `Store`.
 
     `node` is an address, a host name or a custom resource that one node has; the default is this process's node.
     Hand the object to any task or actor. The server lives until the process that made it closes it or exits. If it is
     killed, Ray restarts it, and calls wait for that: nothing acknowledged is lost, and nothing is stored twice.
     """
 
-    _transport = ActorTransport
+    _transport = RayTransport
 
     def __init__(
         self,
@@ -41,9 +54,7 @@ class ServedStore:
         extras: Mapping[str, Space] | None = None,
         codecs: Mapping[str, str] | None = None,
     ) -> None:
-        path = str(Path(path).expanduser().resolve() if node is None else Path(path))
-        if not path.startswith(("/", "~")):
-            raise InvalidError(f"{path} is a path on the node {node}, so it must be absolute or start with ~")
+        path = _for_server(path, node)
         options = {"capacity": capacity, "max_bytes": max_bytes, "extras": extras, "codecs": codecs}
         self._link = Link(self._transport(path, f"served-{secrets.token_hex(8)}", node), path)
         try:

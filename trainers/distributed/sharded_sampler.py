@@ -36,9 +36,9 @@ from replaystore.store import Episode
 from replaystore.store.errors import BusyError, EmptyError, InvalidError, StateError
 from replaystore.store.spaces import same_space
 from replaystore.store.values import whole_number
+from replaystore.trainers.distributed.link import new_key
 from replaystore.trainers.distributed.served_store import ServedStore
 from replaystore.trainers.distributed.server import Forgotten
-from replaystore.trainers.distributed.writers import new_key
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from replaystore.store import InvalidError, StateError
-from replaystore.trainers.distributed import cluster, link
+from replaystore.trainers.distributed import cluster, ray_transport
 
 
 @pytest.fixture
@@ -63,9 +63,9 @@ def test_a_cluster_that_does_not_answer_is_not_replaced_by_a_private_one(ray, mo
 
 
 def test_a_served_store_never_starts_ray_anew_after_a_shutdown(ray, monkeypatch):
-    monkeypatch.setattr(link, "_actor_class", ray.remote)
+    monkeypatch.setattr(ray_transport, "_actor_class", ray.remote)
     monkeypatch.setattr(cluster, "pin_to", lambda node: {"here": 1})
-    transport = link.ActorTransport("/store", "name", None)
+    transport = ray_transport.RayTransport("/store", "name", None)
     for use in (transport.pulse, lambda: transport.send(())):
         with pytest.raises(StateError, match="shut down"):
             use()

@@ -13,7 +13,7 @@ import pytest
 from gymnasium import spaces
 
 from replaystore.store import DamagedError, InvalidError, NotFoundError, Record, StateError, Store, recovery
-from replaystore.trainers.distributed import writers
+from replaystore.trainers.distributed import outbox
 from tests.trainers.distributed.transports import MortalStore, NearStore
 
 SPACES = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(1000)
@@ -157,7 +157,7 @@ def test_a_refused_step_stores_nothing_and_can_be_retried(served):
 
 
 def test_a_buffer_copies_at_once_and_commits_when_full(served, monkeypatch):
-    monkeypatch.setattr(writers, "MOST_BUFFERED_SECONDS", 1e9)
+    monkeypatch.setattr(outbox, "MOST_BUFFERED_SECONDS", 1e9)
     writer, reused, held = served.writer(buffer=3), obs(0), []
     writer.reset(reused)
     for _ in range(4):
@@ -170,7 +170,7 @@ def test_a_buffer_copies_at_once_and_commits_when_full(served, monkeypatch):
 
 
 def test_a_slow_writers_buffer_is_committed_before_it_is_full(served, monkeypatch):
-    monkeypatch.setattr(writers, "MOST_BUFFERED_SECONDS", -1)
+    monkeypatch.setattr(outbox, "MOST_BUFFERED_SECONDS", -1)
     writer = served.writer(buffer=1000)
     writer.reset(obs(0))
     writer.step(0, obs(1), 0, False, False)
@@ -249,6 +249,9 @@ def test_what_store_refuses_is_refused(tmp_path, served):
         NearStore(served.path, spaces.Discrete(2), spaces.Discrete(2))
     with pytest.raises(InvalidError, match="must be absolute"):
         NearStore("relative", *SPACES, node="elsewhere")
+    for path in ("s3://bucket/replay", None):
+        with pytest.raises(InvalidError, match="path of a folder"):
+            NearStore(path, *SPACES)
     with pytest.raises(InvalidError, match="buffer"):
         served.writer(buffer=0)
     with pytest.raises(InvalidError, match="counter's name"):
