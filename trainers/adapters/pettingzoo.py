@@ -37,7 +37,7 @@ class RecordParallel(BaseParallelWrapper):
             )
         super().__init__(env)
         stores = list(store.values()) if isinstance(store, Mapping) else [store]
-        if not stores or not all(isinstance(each, Store) for each in stores):
+        if not stores or not all(hasattr(each, "writer") for each in stores):  # a served store is no Store
             raise InvalidError(f"store must be a Store, or a dict with one for each agent, not {store!r:.80}")
         self._store, self._tags = store, plain_tags(tags)
         self._writers: dict[Hashable, Writer] = {}  # of the agents that have an open episode
@@ -106,7 +106,9 @@ class RecordParallel(BaseParallelWrapper):
                     writer.end("terminated" if terminated else "truncated")
                 if terminated or truncated or not is_whole or agent not in live:
                     self._writers.pop(agent).close()
-            self._begin(observations)
+            # Some games go on listing an agent that is done.
+            done = {agent for flags in (terminations, truncations) for agent, flag in flags.items() if flag}
+            self._begin({agent: obs for agent, obs in observations.items() if agent not in done})
         except BaseException:
             self._abandon()  # the game has moved on, so a later step would join the wrong observations
             raise

@@ -5,23 +5,28 @@ build algorithms that make the buffer themselves.
 """
 
 # ruff: noqa: E402
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from replaystore.sampler import Prioritized, Uniform
 from replaystore.store import InvalidError
 from replaystore.store.errors import import_extra
-from replaystore.trainers.adapters.sources import absolute, input_weights
+from replaystore.trainers.adapters.inputs import absolute, settled_input, settled_input_config
 
 import_extra("ray.rllib", "rllib")
 
 from ray.rllib.algorithms.dqn import DQN, DQNConfig
 from ray.rllib.algorithms.sac import SAC, SACConfig
-from ray.tune.result import TRIAL_INFO
+from ray.rllib.utils.from_config import NotProvided
+from ray.tune.result import TRAINING_ITERATION, TRIAL_INFO
+from ray.tune.search.variant_generator import parse_spec_vars
 
 from replaystore.trainers.adapters.rllib_buffer import StoreEpisodeBuffer
 
-__all__ = ["StoreDQNConfig", "StoreSACConfig"]
+__all__ = ["StoreDQN", "StoreDQNConfig", "StoreSAC", "StoreSACConfig"]
+
+log = logging.getLogger(__name__)
 
 _UNIFORM, _PRIORITIZED = "EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"
 _PRIORITY_SET = "rllib"
@@ -36,24 +41,36 @@ _KEYS = ("type", "path", "capacity", "priority_set", *_OF_SELECTION, *_OF_SOURCE
 _OLD_NAMES = {f"prioritized_replay_{key}": key for key in _OF_SELECTION}
 
 
+def _is_searched(value: Any) -> bool:
+    _, sampled, gridded = parse_spec_vars({"value": value})
+    return bool(sampled or gridded)
+
+
 def _translated(given: Mapping[str, Any]) -> dict[str, Any]:
-    """In the new API stack's terms, which ignores the old ones silently, and with paths that hold in any process."""
+    """In the new API stack's terms, which ignores the old ones silently, and with paths that hold in any process.
+
+    What Tune is still to choose is left for when each trial is configured.
+    """
+    if not isinstance(given, Mapping):
+        raise InvalidError(f"replay_buffer_config must be a dict, such as {{'path': 'replay.zarr'}}, not {given!r:.80}")
     options = {_OLD_NAMES.get(key, key): value for key, value in given.items()}
+    searched = {key: options.pop(key) for key in list(options) if _is_searched(options[key])}
     if "type" in options:
         if (name := getattr(options["type"], "__name__", options["type"])) not in _TYPES:
             raise InvalidError(f"replay_buffer_config's type must be {_PRIORITIZED!r} or {_UNIFORM!r}, not {name!r}")
         options["type"] = _PRIORITIZED if "Prioritized" in name else _UNIFORM
     if "prioritized_replay" in options:
         options["type"] = _PRIORITIZED if options.pop("prioritized_replay") else _UNIFORM
-    if unknown := [key for key in options if key not in _KEYS]:
+    if unknown := [key for key in options | searched if key not in (*_KEYS, "prioritized_replay")]:
         elsewhere = "; that one is num_steps_sampled_before_learning_starts, an option of training()"
         hint = elsewhere if unknown[0] in ("training_starts", "learning_starts") else f"; it takes {', '.join(_KEYS)}"
         raise InvalidError(f"replay_buffer_config has no key {unknown[0]!r}{hint}")
-    if isinstance(options.get("path"), str) or hasattr(options.get("path"), "__fspath__"):  # else Tune may choose it
+    if "path" in options:
         options["path"] = absolute(options["path"], "replay_buffer_config's path")
-    if options.get("input") is not None:
-        options["input"] = input_weights(options["input"])
-    return options
+    for key, settled in (("input", settled_input), ("input_config", settled_input_config)):
+        if key in options:
+            options[key] = settled(options[key])
+    return searched | options
 
 
 class _OnStoreConfig:
@@ -62,7 +79,7 @@ class _OnStoreConfig:
     def training(self, **options: Any) -> Any:
         given = options.pop("replay_buffer_config", None)
         super().training(**options)  # type: ignore[misc]
-        if isinstance(given, Mapping):  # RLlib would drop the path and the capacity when the type changes
+        if given not in (None, NotProvided):  # RLlib would drop the path and the capacity when the type changes
             self.replay_buffer_config = {**self.replay_buffer_config, **_translated(given)}
         return self
 
@@ -86,6 +103,8 @@ class _OnStore:
 
     def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> Any:
         options = _translated(config.replay_buffer_config)
+        if "{trial_id}" in options["path"]:
+            raise InvalidError(f"only Tune fills in {{trial_id}}; outside it, leave that out of {options['path']}")
         selection: Uniform | Prioritized = Uniform()
         if options["type"] == _PRIORITIZED:
             name = options.get("priority_set", _PRIORITY_SET)
@@ -98,12 +117,19 @@ class _OnStore:
             normalize_actions=config.normalize_actions,
             clip_actions=config.clip_actions,
             num_envs=max(config.num_env_runners, 1) * config.num_envs_per_env_runner,
+            num_learners=max(config.num_learners, 1),
             seed=config.seed,
         )
 
     def get_state(self: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
         self.local_replay_buffer.get_state()  # so that no checkpoint outlasts the steps that came before it
         return super().get_state(*arguments, **options)  # type: ignore[misc]
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        super().set_state(state)  # type: ignore[misc]
+        if state.get(TRAINING_ITERATION) and not len(self.local_replay_buffer):
+            path = self.config.replay_buffer_config["path"]
+            log.warning(f"A checkpoint holds no steps, and there are none at {path}. Training starts a new store.")
 
     def cleanup(self: Any) -> None:
         if self.local_replay_buffer is not None:
@@ -127,12 +153,16 @@ class StoreDQNConfig(_OnStoreConfig, DQNConfig):
 
 # Checkpoints name these two classes and this module, so they can't move.
 class StoreSAC(_OnStore, SAC):
+    """What `StoreSACConfig` builds."""
+
     @classmethod
     def get_default_config(cls) -> StoreSACConfig:  # type: ignore[override]
         return StoreSACConfig()
 
 
 class StoreDQN(_OnStore, DQN):
+    """What `StoreDQNConfig` builds."""
+
     @classmethod
     def get_default_config(cls) -> StoreDQNConfig:
         return StoreDQNConfig()

@@ -1,6 +1,5 @@
 """RLlib's episode buffer interface over a store."""
 
-import functools
 import os
 from collections.abc import Mapping
 from operator import itemgetter
@@ -10,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list, metrics
+from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 
@@ -36,12 +36,13 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
         normalize_actions: bool = True,
         clip_actions: bool = False,
         num_envs: int = 1,
+        num_learners: int = 1,
         seed: int | None = None,
     ) -> None:
         super().__init__(capacity=1)  # its trees take memory in proportion to this
         self._sources = Sources(path, capacity, tags, input, input_config)
         self.capacity, self.rng = self._sources.capacity, np.random.default_rng(seed)
-        self._selection, self._num_envs = selection, num_envs
+        self._selection, self._num_envs, self._num_learners = selection, num_envs, num_learners
         self._normalize_actions, self._clip_actions = normalize_actions, clip_actions
         self._forget()
 
@@ -49,7 +50,7 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
         self._store: Store | None = None
         self._open_episodes: dict[str, tuple[Writer, int]] = {}  # with their next step; the longest unheard of first
         self._sampler: tuple[int, Sampler | Mix] | None = None  # with its sequences' length
-        self._drawn: Batch | None = None
+        self._drawn: dict[str, np.ndarray] | None = None
 
     @property
     def store(self) -> Store:
@@ -126,14 +127,16 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
         if isinstance(self._selection, Prioritized) and beta is not None:
             self._selection.beta = beta
         least, beyond = n_step if isinstance(n_step, tuple | list) else (n_step or 1, (n_step or 1) + 1)
-        self._drawn = self._sampler_of(beyond - 1).sample(count)
-        batch = fold(self._drawn, self.rng.integers(least, beyond, count), gamma)
+        drawn = self._sampler_of(beyond - 1).sample(count)
+        batch = fold(drawn, self.rng.integers(least, beyond, count), gamma)
 
         space = self.store.action_space
         if self._normalize_actions and isinstance(space, spaces.Box) and space.is_bounded() and space.dtype.kind == "f":  # type: ignore[union-attr]
             batch["action"] = (batch["action"] - space.low) * 2.0 / (space.high - space.low) - 1.0
-        batch["t"] = self._drawn["t"][:, 0]
-        episodes = list(map(functools.partial(self._episode, batch), range(count)))
+        batch["t"] = drawn["t"][:, 0]
+        episodes = [self._episode(batch, row) for row in range(count)]
+        order = self._order_of_errors(episodes)
+        self._drawn = {key: drawn[key][order] for key in ("id", "source") if key in drawn}
 
         self.sampled_timesteps += count
         self.metrics.log_value(metrics.NUM_ENV_STEPS_SAMPLED, count, reduce="sum")
@@ -156,8 +159,13 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
             len_lookback_buffer=0,
         )
 
+    def _order_of_errors(self, episodes: list[SingleAgentEpisode]) -> list[int]:
+        """RLlib deals a sample out to its learners, and joins their TD errors learner by learner."""
+        rows = {episode.id_: row for row, episode in enumerate(episodes)}
+        return [rows[episode.id_] for share in ShardEpisodesIterator(episodes, self._num_learners) for episode in share]
+
     def update_priorities(self, priorities: Any, module_id: str | None = None) -> None:
-        """Take the TD errors of the last sample, in its order."""
+        """Take the TD errors of the last sample, as the learners return them."""
         if self._sampler is None or self._drawn is None:
             raise StateError("these errors belong to no batch; call sample() first")
         self._sampler[1].update_priorities(self._drawn, priorities)

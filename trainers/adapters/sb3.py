@@ -88,7 +88,7 @@ class StoreReplayBuffer(ReplayBuffer):
         *,
         path: str | os.PathLike[str] | None = None,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         tags: Mapping[str, Any] | None = None,
         input: Mapping[str, float] | None = None,
         input_config: Mapping[str, Any] | None = None,
@@ -96,7 +96,9 @@ class StoreReplayBuffer(ReplayBuffer):
         if optimize_memory_usage:
             raise InvalidError("leave optimize_memory_usage out: a store holds each observation once in any case")
         self._sources = Sources(path, buffer_size, tags, input, input_config)
-        self._window = Transitions(n_steps, gamma)
+        self._window = Transitions(n_steps, 1.0 if gamma is None else gamma)
+        if n_steps > 1 and gamma is None:
+            raise InvalidError("put gamma beside n_steps in replay_buffer_kwargs: a buffer is not told the model's")
         # The base class's constructor would allocate the whole buffer in memory.
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)  # type: ignore[assignment]

@@ -1,8 +1,6 @@
 """Where a buffer's steps come from: its own store, and any offline input."""
 
 import logging
-import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,45 +8,11 @@ from gymnasium import Space
 
 from replaystore.sampler import Mix, Prioritized, Sampler, Uniform
 from replaystore.sampler.windows import Window
-from replaystore.store import InvalidError, NotFoundError, Store
-from replaystore.store.values import plain_tags, real_number, whole_number
-
-OWN_STEPS = "sampler"
+from replaystore.store import NotFoundError, Store
+from replaystore.store.values import plain_tags, whole_number
+from replaystore.trainers.adapters.inputs import OWN_STEPS, Inputs, absolute
 
 log = logging.getLogger(__name__)
-
-
-def absolute(path: Any, label: str) -> str:
-    """Saved buffers and checkpoints are loaded from other working folders."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InvalidError(f"{label} must be the path of a folder or file, such as 'replay.zarr', not {path!r:.80}")
-    return str(Path(path).expanduser().absolute())
-
-
-def input_weights(input: Any) -> dict[str, float]:
-    if input is None:
-        return {OWN_STEPS: 1.0}
-    if not isinstance(input, Mapping):
-        raise InvalidError(f"input must be like {{'demos.zarr': 0.5, '{OWN_STEPS}': 0.5}}, not {input!r:.80}")
-    weights = {
-        name if name == OWN_STEPS else absolute(name, "a key of input"): real_number(weight, f"input[{name!r}]", 0)
-        for name, weight in input.items()
-    }
-    if not any(weights.values()):
-        raise InvalidError("no source in input has a weight above 0; give one a share, or leave input out")
-    return weights
-
-
-def _import_options(input_config: Mapping[Any, Any], input: Mapping[Any, Any]) -> dict[str, dict[str, Any]]:
-    """For each offline source, by its absolute path."""
-    names = [str(name) for name in input if name != OWN_STEPS]
-    if not names:
-        return {}
-    from replaystore.store.offline.options import options_by_source, shared_options
-
-    config = {str(name): value for name, value in input_config.items()}
-    own = options_by_source(config, names)
-    return {absolute(name, "a key of input"): shared_options(config) | own[name] for name in names}
 
 
 class Sources:
@@ -57,13 +21,12 @@ class Sources:
     It pickles as its settings.
     """
 
-    def __init__(self, path: Any, capacity: int, tags: Any, input: Any, input_config: Mapping[str, Any] | None) -> None:
+    def __init__(self, path: Any, capacity: int, tags: Any, input: Any, input_config: Any) -> None:
         self.path, self.capacity = absolute(path, "path"), whole_number(capacity, "the buffer's size")
-        self.tags, self._weights = plain_tags(tags), input_weights(input)
-        self._options = _import_options(input_config or {}, input or {})
+        self.tags, self._inputs = plain_tags(tags), Inputs(input, input_config)
         self._uuid: str | None = None
         self._store: Store | None = None
-        self._inputs: dict[str, Store] = {}
+        self._offline: dict[str, Store] = {}
         self._samplers: list[Sampler] = []
 
     def existing(self) -> Store | None:
@@ -80,11 +43,8 @@ class Sources:
 
     def open(self, observation_space: Space, action_space: Space) -> Store:
         """A store that exists keeps its capacity, so that a library's default size never evicts anyone's steps."""
-        spaces: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
-        for source in self._weights.keys() - self._inputs.keys() - {OWN_STEPS}:
-            from replaystore.store.offline import open_input
-
-            self._inputs[source] = open_input(source, **spaces, **self._options[source])
+        for source in self._inputs.weights.keys() - self._offline.keys() - {OWN_STEPS}:
+            self._offline[source] = self._inputs.open(source, observation_space, action_space)
         if store := self.existing():
             Store(self.path, observation_space, action_space, readonly=True).close()  # refuses other spaces
         else:
@@ -101,13 +61,13 @@ class Sources:
         samplers = {
             name: Sampler(self._store, selection, window, seed=seed)
             if name == OWN_STEPS
-            else Sampler(self._inputs[name], Uniform(), window, seed=seed + 1 + number)
-            for number, name in enumerate(self._weights)
+            else Sampler(self._offline[name], Uniform(), window, seed=seed + 1 + number)
+            for number, name in enumerate(self._inputs.weights)
         }
         self._samplers += samplers.values()
         if list(samplers) == [OWN_STEPS]:
             return samplers[OWN_STEPS]
-        return Mix({name: (sampler, self._weights[name]) for name, sampler in samplers.items()})
+        return Mix({name: (sampler, self._inputs.weights[name]) for name, sampler in samplers.items()})
 
     def close_samplers(self) -> None:
         while self._samplers:
@@ -115,11 +75,11 @@ class Sources:
 
     def close(self) -> None:
         self.close_samplers()
-        for store in filter(None, [self._store, *self._inputs.values()]):
+        for store in filter(None, [self._store, *self._offline.values()]):
             store.close()
-        self._store, self._inputs = None, {}
+        self._store, self._offline = None, {}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._store is not None:
             self._store.sync()  # whoever saves a buffer expects it to be as safe as a file
-        return {**self.__dict__, "_store": None, "_inputs": {}, "_samplers": []}
+        return {**self.__dict__, "_store": None, "_offline": {}, "_samplers": []}

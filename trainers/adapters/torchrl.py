@@ -62,6 +62,10 @@ def _named(space: Space, obs: Any) -> dict[str, Any]:
     return {"pixels" if is_rgb and (space.low == 0).all() and (space.high == 255).all() else "observation": obs}  # type: ignore[attr-defined]
 
 
+def _stores_of(sampler: Sampler) -> Any:
+    return getattr(sampler, "shards", None) or [sampler.store]
+
+
 class TensorDictSampler:
     """Stands where a training loop has a `TensorDictReplayBuffer`, and draws from a sampler or a mix.
 
@@ -85,7 +89,7 @@ class TensorDictSampler:
         self._shapes = [source.window._shape() for source in self._sources]
 
     def __len__(self) -> int:
-        return sum(len(source.store) for source in self._sources)
+        return sum(len(store) for source in self._sources for store in _stores_of(source))
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
         """A TensorDict of shape (B,), or (B, T) for sequences and episodes."""
@@ -96,7 +100,7 @@ class TensorDictSampler:
         return TensorDict(self._entries(batch, lead), batch_size=lead, device=self._device)
 
     def _entries(self, batch: Batch, lead: tuple[int, ...]) -> dict[Any, Any]:
-        store, shape = self._sources[0].store, self._shapes[0]
+        store, shape = _stores_of(self._sources[0])[0], self._shapes[0]
         entries: dict[Any, Any] = {}
         for key, value in {**batch._unlisted, **batch}.items():
             if key in ("obs", "next_obs"):

@@ -112,11 +112,15 @@ def test_training_stores_what_the_envs_saw_and_samples_as_rllib_does(kind, n_ste
     algorithm.stop()
 
 
-def test_each_error_reaches_the_step_that_it_is_of():
-    config = config_of(StoreDQNConfig).training(gamma=0.0, lr=1e-12)
+@pytest.mark.parametrize("learners", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_each_error_reaches_the_step_that_it_is_of(learners):
+    def zero(learner):  # so that a TD error is the size of the reward
+        for parameter in learner.module["default_policy"].parameters():
+            parameter.data.zero_()
+
+    config = config_of(StoreDQNConfig).training(gamma=0.0, lr=1e-12).learners(num_learners=learners)
     algorithm = config.training(train_batch_size_per_learner=64).build_algo()
-    for parameter in algorithm.learner_group._learner.module["default_policy"].parameters():
-        parameter.data.zero_()  # so that a TD error is the size of the reward
+    algorithm.learner_group.foreach_learner(zero)
     algorithm.train()
     store = Store("replay")
     kept = store.priorities("rllib")
@@ -125,7 +129,7 @@ def test_each_error_reaches_the_step_that_it_is_of():
     algorithm.stop()
 
 
-def test_a_checkpoint_comes_back_with_the_steps_and_priorities(monkeypatch):
+def test_a_checkpoint_comes_back_with_the_steps_and_priorities(monkeypatch, caplog):
     store_path, checkpoint = Path("replay").absolute(), os.path.abspath("checkpoint")
     first = config_of(StoreSACConfig).build_algo()
     first.train()
@@ -145,7 +149,11 @@ def test_a_checkpoint_comes_back_with_the_steps_and_priorities(monkeypatch):
     restored.train()
     restored.stop()
     assert len(Store(store_path)) == 72
-    assert not os.listdir()
+    assert not os.listdir() and "holds no steps" not in caplog.text
+
+    store_path.rename("moved")
+    Algorithm.from_checkpoint(checkpoint).stop()
+    assert f"there are none at {store_path}" in caplog.text and not store_path.exists()
 
 
 @pytest.mark.slow
@@ -162,6 +170,7 @@ def test_observations_are_stored_as_connectors_leave_them(connector):
 def test_a_uniform_buffer_with_demonstrations_and_varying_n():
     Store("demos", VECTOR, TORQUE).append_episode(np.zeros((10, 3)), [[1, 10]] * 9, np.ones(9), "truncated")
     config = config_of(StoreSACConfig, type="EpisodeReplayBuffer", input={"demos": 1, "sampler": 3}, tags={"run": 1})
+    config.training(replay_buffer_config={"input_config": {"demos": {"actions_normalized": False}}})
     algorithm = config.training(n_step=(1, 3)).build_algo()
     algorithm.train()
     drawn = algorithm.local_replay_buffer.sample(200, n_step=(2, 4), gamma=0.5)
@@ -224,6 +233,7 @@ def test_refusals():
         ({"training_starts": 1}, "num_steps_sampled_before_learning_starts"),
         ({"type": "ReservoirReplayBuffer"}, "type must be"),
         ({"path": None}, "path must be"),
+        ({"path": "{trial_id}.zarr"}, "only Tune fills in"),
     ]:
         with pytest.raises(InvalidError, match=message):
             config_of(StoreSACConfig, **options).build_algo()
@@ -259,7 +269,7 @@ def test_remote_runners():
 
 @pytest.mark.slow
 def test_tune_gives_each_trial_a_store():
-    config = config_of(StoreDQNConfig, path="{trial_id}.zarr", alpha=tune.grid_search([0.5, 0.7]))
+    config = config_of(StoreDQNConfig, path="{trial_id}.zarr", prioritized_replay=tune.grid_search([True, False]))
     run = tune.RunConfig(storage_path=os.path.abspath("tune"), stop={"training_iteration": 1}, verbose=0)
     tuner = tune.Tuner(
         config.algo_class,
@@ -272,7 +282,8 @@ def test_tune_gives_each_trial_a_store():
     restored = Algorithm.from_checkpoint(results[0].checkpoint.path)
     assert len(restored.local_replay_buffer) == 24
     restored.stop()
-    assert [(len(store), len(store.priority_sets())) for store in map(Store, Path().glob("*.zarr"))] == [(24, 1)] * 2
+    stores = map(Store, Path().glob("*.zarr"))
+    assert sorted((len(store), len(store.priority_sets())) for store in stores) == [(24, 0), (24, 1)]
 
 
 KILLED = """

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from replaystore.sampler import Sampler, Transitions
 from replaystore.store import InvalidError, Store
+from tests.trainers.distributed.transports import NearStore
 
 pytest.importorskip("pettingzoo")
 
@@ -89,6 +90,23 @@ def test_agents_that_leave_early_and_join_late(store):
     ]
     batch = Sampler(store, window=Transitions(3, 0.5), where=lambda episode: episode.tags["agent"] == "b").all()
     assert (batch["reward"].tolist(), batch["discount"].tolist()) == ([27.5, 35, 30], [0.125, 0.25, 0.5])
+
+
+def test_an_agent_that_is_done_but_still_listed_starts_no_episode(store):
+    class Lingering(Relay):
+        def step(self, actions):
+            observations, rewards, terminations, *rest = super().step(actions)
+            return observations, rewards, terminations | {"a": True}, *rest
+
+    play(RecordParallel(Lingering(a=(0, 3, "terminated"), b=(0, 3, "terminated")), store))
+    assert [(agent, observations) for agent, observations, *_ in told(store)] == [("a", [0, 1]), ("b", [0, 1, 2, 3])]
+
+
+def test_a_served_store_gets_what_a_local_one_does(store):
+    with NearStore("served", CLOCK, MOVE) as served:
+        for each in (store, served):
+            play(RecordParallel(Relay(a=(0, 1, "terminated"), b=(1, 3, "vanishes")), each))
+        assert told(served) == told(store) and len(store) == 2
 
 
 def test_each_game_is_a_group_and_a_reset_interrupts(store):

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 
 from replaystore.store import InvalidError, NotFoundError, Record, StateError, Store
+from replaystore.store.offline import export
 from tests.trainers.adapters.envs import CHOICE, DICT, IMAGE, TORQUE, VECTOR, Noise, assert_holds
 
 pytest.importorskip("stable_baselines3")
@@ -205,6 +206,22 @@ def test_each_file_has_its_own_import_options():
     assert sorted(actions[:, 0].tolist()) == [-0.5] * 6 + [0.5] * 2
 
 
+def test_what_is_said_of_all_files_does_not_rescale_a_store():
+    Store("demos", VECTOR, TORQUE).append_episode(np.zeros((3, 3)), [[1, 10]] * 2, np.ones(2))
+    np.savez("file.npz", observations=np.zeros((3, 3)), actions=np.float32([[-0.5, 1]] * 2), rewards=np.ones(2))
+    buffer = {"input": {"demos": 1, "file.npz": 1}, "input_config": {"actions_normalized": True}}
+    assert model_of(SAC, vector_env(), buffer).replay_buffer.sample(2).actions.tolist() == [[0.5, -1], [-0.5, 1]]
+
+
+def test_a_minari_id_is_a_source(monkeypatch, tmp_path):
+    pytest.importorskip("h5py")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    Store("demos", VECTOR, TORQUE).append_episode(np.zeros((3, 3)), [[1, 10]] * 2, np.ones(2))
+    export("demos", "minari/noise/demos-v0", format="minari")
+    buffer = model_of(SAC, vector_env(), {"input": {"noise/demos-v0": 1}}).replay_buffer
+    assert buffer.sample(1).actions.tolist() == [[0.5, -1]]
+
+
 @pytest.mark.parametrize("source", ["demos", "demos.npz"])
 def test_demonstrations_get_their_share_in_the_units_of_the_model(source):
     env = Record(Noise(IMAGE), demos := Store("demos", IMAGE, TORQUE))
@@ -228,6 +245,9 @@ def test_demonstrations_get_their_share_in_the_units_of_the_model(source):
     [
         ({"path": None}, {}, "path must be"),
         ({"n_steps": 0}, {}, "n_step must be"),
+        ({"n_steps": 3}, {}, "put gamma beside n_steps"),
+        ({"path": "s3://bucket/replay"}, {}, "local file system"),
+        ({"input_config": {"max_episode_step": 5}}, {}, "Did you mean 'max_episode_steps'"),
         ({"input": "demos"}, {}, "input must be like"),
         ({"input": {"sampler": 0}}, {}, "no source"),
         ({"input": {"sampler": -1}}, {}, "at least 0"),

@@ -7,7 +7,9 @@ from gymnasium import spaces
 
 from replaystore.sampler import Episodes, Epochs, Mix, Prioritized, Sampler, Sequences, Transitions
 from replaystore.store import InvalidError, Record, Store
+from replaystore.trainers.distributed import ShardedSampler
 from tests.trainers.adapters.envs import CHOICE, DICT, IMAGE, TORQUE, VECTOR, Noise
+from tests.trainers.distributed.transports import NearStore
 
 pytest.importorskip("torchrl")
 
@@ -142,6 +144,19 @@ def test_padding_and_burn_in_count_in_no_loss_or_priority(window, cut):
         errors = batch["td_error"][row][real[row]]
         expected = float(0.9 * errors.max() + 0.1 * errors.mean())
         assert priority[int(batch["index"][row, 0])] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_loss_trains_from_shards():
+    for path in "ab":
+        rollout(path=path)[0].close()
+    with NearStore("a") as a, NearStore("b") as b:
+        buffer = TensorDictSampler(ShardedSampler([a, b], Prioritized("p", eps=0), seed=0), 8)
+        dqn_loss()(batch := buffer.sample())
+        buffer.update_tensordict_priority(batch)
+        assert len(buffer) == 2 * STEPS
+        for index, error in zip(batch["index"].tolist(), batch["td_error"].tolist(), strict=True):
+            kept = (a, b)[index % 2].priorities("p")
+            assert kept["priority"][kept["id"] == index // 2] == pytest.approx(error, rel=1e-4)
 
 
 def test_derived_columns_and_narrowed_keys():
