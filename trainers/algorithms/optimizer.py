@@ -69,7 +69,7 @@ class _PlainAdam:
     """
 
     def __init__(self, parameters: list[nn.Parameter], eps: float) -> None:
-        self._parameters, self._eps = parameters, eps
+        self._parameters, self._eps, self._taken = parameters, eps, 0
         self._state = [
             {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(()).float()}
             for p in parameters
@@ -83,6 +83,10 @@ class _PlainAdam:
         torch._foreach_add_(counts, 1)
         options: dict[str, Any] = dict(beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False)
         torch._fused_adam_(weights, gradients, means, squares, (), counts, lr=lr, eps=self._eps, **options)
+        self._taken += 1
+        if self._taken % 64 == 0:  # a dead unit's moments decay into subnormal numbers, on which some processors crawl
+            for moment in (*means, *squares):
+                moment.masked_fill_(moment.abs() < 1e-30, 0)
 
     def state(self) -> dict[int, Any]:
         return dict(enumerate(self._state))
@@ -91,6 +95,7 @@ class _PlainAdam:
         for place, entry in state.items():
             for name, tensor in self._state[place].items():
                 tensor.copy_(entry[name])
+        self._taken = max(int(entry["step"]) for entry in self._state)
 
 
 def _is_positive(value: Any) -> bool:
