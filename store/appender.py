@@ -25,6 +25,7 @@ from replaystore.store.notes import Note, encode_commit
 from replaystore.store.view import View
 
 SYNC_SECONDS = 3.0
+_REST_SECONDS = 0.25  # between the early syncs that unlink evicted chunks; with none, a fast writer is a third slower
 _FEW_STEPS = 64  # a larger commit waits its turn, so that it can't starve other writers
 _BRISK_ROWS = 1 << 15  # between two syncs
 _every_appender: "weakref.WeakSet[Appender]" = weakref.WeakSet()
@@ -57,7 +58,8 @@ class Appender:
         self._context = np.array([address_of(self._live), 0, self._lock.fileno(), log.pid, self.token], np.int64)
         self._context_at = address_of(self._context)
         self._slots: dict[str, int] = {}
-        self._unchecked_bytes = 0
+        self._unchecked_bytes = self._let_go_at = 0
+        self._woken_at = 0.0
         self._pace: tuple[float, int] | None = None  # when room was last made, and the head then
         self._unmap()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe to use from `__del__`
@@ -194,7 +196,8 @@ class Appender:
         self.fit(ends)
         # Other writers may have gone past `ends`; the commit then asks again.
         state = self._when_settled(lambda now: self._map(now, State(*map(max, now._replace(head=now.head + 1), ends))))
-        if state.tail >> self.log.schema.least_shift and self._wake.empty():
+        if state.tail >> self.log.schema.least_shift and time.monotonic() > self._woken_at + _REST_SECONDS:
+            self._woken_at = time.monotonic()
             self._wake.put(None)
 
     def _budget_frames(self, coming: int) -> None:
@@ -231,9 +234,20 @@ class Appender:
     def _sync_once(self) -> None:
         try:
             with self.log.sync_lock:
+                self._let_go_of_filled_chunks()
                 syncing.sync(self.log)
         finally:
             self._release_evicted()
+
+    def _let_go_of_filled_chunks(self) -> None:
+        """To flush a page that is mapped for writing, the system interrupts the writer, once for each page."""
+        chunks, head = self._chunks, self.log.live.read().head
+        for slot, (array, mapped) in enumerate(zip(chunks.arrays, chunks.ranges, strict=True)):
+            if array.codec == "raw" and slot not in (at.EPISODES, at.NOTES):
+                first = max(mapped.start, self._let_go_at >> array.shift)
+                for chunk in range(first, min(mapped.stop, head >> array.shift)):
+                    chunks.mapped(slot, chunk)[0].let_go_of_pages()
+        self._let_go_at = head
 
     def _release_evicted(self) -> None:
         """An unlinked chunk takes space until it is unmapped."""

@@ -68,7 +68,7 @@ class Chunks:
 
     def _map(self, slot: int, chunk: int) -> tuple[Mapping, np.ndarray]:
         array = self.arrays[slot]
-        path = chunk_path(self.root, array, chunk)
+        path = f"{self.root}/{array.name}/{array.file_name(chunk)}"  # a Path would cost as much as the mapping
         if chunk not in self.ranges[slot]:
             raise DamagedError(f"something points into {path}, which the store doesn't hold; {SALVAGE}")
         # A shard grows, so its mapping spans far more than frames can take. Only bytes in the file are ever touched.

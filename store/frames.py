@@ -56,7 +56,7 @@ def discard_from(root: Path, array: Array, chunk: int, head: int) -> None:
 def _reaches(mapping: Mapping, end: int) -> bool:
     if end > mapping.file_size:
         try:
-            mapping.file_size = mapping.path.stat().st_size
+            mapping.file_size = os.stat(mapping.path).st_size
         except FileNotFoundError:  # evicted since it was mapped, so its size can't be asked
             return end <= mapping.size
     return end <= min(mapping.file_size, mapping.size)

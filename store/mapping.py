@@ -33,7 +33,7 @@ class Mapping:
 
     address = 0
 
-    def __init__(self, path: Path, size: int, access: Access) -> None:
+    def __init__(self, path: Path | str, size: int, access: Access) -> None:
         flags, protection, sharing = access.value
         with opened(path, flags) as descriptor:
             self.file = os.fstat(descriptor)
@@ -54,6 +54,10 @@ class Mapping:
         """
         if hasattr(mmap, "MADV_HUGEPAGE"):
             _libc.madvise(self.address, self.size, mmap.MADV_HUGEPAGE)
+
+    def let_go_of_pages(self) -> None:
+        """For a shared mapping, where no byte changes: the pages stay in the cache, and come back when touched."""
+        _libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
 
     def array(self, dtype: np.dtype | type, shape: tuple[int, ...] = ()) -> np.ndarray:
         return np.asarray(self).view(dtype).reshape(-1, *shape)
