@@ -37,15 +37,14 @@ def in_turn(*works: Work) -> Work:
 
 
 def ours(size: int, folder: Path) -> Works:
-    from stores import full_store, prioritized, sample_and_update, stepping
+    from stores import full_store, prioritized, sample_and_update, stepping, vector_stepping
 
     from replaystore.sampler import Sampler, Sequences, Transitions
     from replaystore.store import Store
 
     plain, weighted, wide = (full_store(folder / name, size) for name in ("plain", "weighted", "wide"))
     one, three, long = (Sampler(plain, window=w, seed=0) for w in (Transitions(), Transitions(3), Sequences(LENGTH)))
-    learn, step, writer = sample_and_update(prioritized(weighted)), stepping(plain), wide.vector_writer(ENVS)
-    writer.reset(MANY_OBS)
+    learn, step = sample_and_update(prioritized(weighted)), stepping(plain)
 
     def restart() -> None:
         Sampler(Store(plain.path)).sample(BATCH)
@@ -57,7 +56,7 @@ def ours(size: int, folder: Path) -> Works:
         "training": in_turn(stepping(weighted), learn),
         "three_step": lambda: three.sample(BATCH),
         "sequences": lambda: long.sample(SEQUENCES),
-        "vector_step": lambda: writer.step(MANY_ACTIONS, MANY_OBS, MANY_REWARDS, NO_ENDS, NO_ENDS),
+        "vector_step": vector_stepping(wide),
         "checkpoint": in_turn(*[step] * EPISODE, plain.sync, one.state_dict),
         "restart": restart,
     }

@@ -46,7 +46,7 @@ def filters(store: Store) -> None:
 
 
 def small_pages(path: Path, store: Store) -> None:
-    """A store that is filled slowly gets no large pages. Several writers' first chunks stand in for that here."""
+    """A store that is filled slowly gets no large pages. Opening it anew every 16 episodes stands in for that."""
     with Store(path, *SPACES, capacity=SIZE):
         pass
     for number, episode in enumerate(episodes(SIZE)):

@@ -27,6 +27,8 @@ def measure(path: Path, small: Path) -> dict[str, object]:
     """In a new process, which first loads the kernels on a small store."""
     with Store(small) as store, prioritized(store) as sampler:
         stepping(store)(), sample_and_update(sampler)(), Sampler(store, window=Sequences(2)).sample(1)
+    for file in path.rglob("c.*"):  # so that the page cache is warm
+        file.read_bytes()
     heap, found = memory_megabytes("RssAnon"), {}
     found["open, ms"] = min(milliseconds(lambda: Store(path)) for _ in range(3))
     found["open and first batch, ms"] = min(milliseconds(lambda: Sampler(Store(path)).sample(BATCH)) for _ in range(3))

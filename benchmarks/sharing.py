@@ -9,13 +9,15 @@ import tempfile
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
-from stores import full_store, prioritized, sample_and_update, stepping
-from workload import columns, machine, mean_microseconds, memory_megabytes, milliseconds, print_table
+from stores import full_store, prioritized, sample_and_update, stepping, vector_stepping
+from workload import ENVS, columns, machine, mean_microseconds, memory_megabytes, milliseconds, print_table
 
 from replaystore.sampler import Sampler
 from replaystore.store import Store
 
 SIZE, RUNS = 1_000_000, 8
+WRITER, VECTOR, SAMPLER = "writer", f"writer of {ENVS:,} envs", "sampler"
+ROLES = {WRITER: stepping, VECTOR: vector_stepping, SAMPLER: lambda store: sample_and_update(prioritized(store))}
 FIRST_BATCH = """
 import sys
 from replaystore.sampler import Sampler
@@ -39,10 +41,10 @@ def together(function: object, arguments: list[tuple]) -> list[float]:
 
 def rate(path: Path, role: str) -> float:
     store = Store(path)
-    work = stepping(store) if role == "writer" else sample_and_update(prioritized(store))
+    work = ROLES[role](store)
     work()
     barrier.wait()
-    return 1e6 / mean_microseconds(work, 5)
+    return (ENVS if role == VECTOR else 1) * 1e6 / mean_microseconds(work, 5)
 
 
 def share_of_memory(path: Path, small: Path) -> float:
@@ -65,24 +67,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
         path, small, rows = Path(folder, "large"), Path(folder, "small"), []
         full_store(path, SIZE).close(), full_store(small, 1000).close()
-        for roles in (["writer"], ["sampler"], ["writer", "writer"], ["writer", "writer", "sampler"]):
-            rates = list(zip(roles, together(rate, [(path, role) for role in roles]), strict=True))
-            rows.append(
-                [
-                    " + ".join(roles),
-                    *(sum(r for role, r in rates if role == kind) or "" for kind in ("writer", "sampler")),
-                ]
-            )
+        for roles in ([WRITER], [SAMPLER], [WRITER, WRITER], [WRITER, WRITER, SAMPLER], [VECTOR]):
+            rates = together(rate, [(path, role) for role in roles])
+            batches = rates.pop() if SAMPLER in roles else ""
+            rows.append([" + ".join(roles), sum(rates) or "", batches])
         print_table(["processes", "steps a second", "prioritized batches a second"], rows)
 
         shared = sum(together(share_of_memory, [(path, small)] * RUNS))
         copied = RUNS * sum(array.nbytes for array in columns(SIZE).values()) / 2**20
         print_table([f"{RUNS} runs, one store, MB", "a copy each, MB", "ratio"], [[shared, copied, copied / shared]])
 
-        command, environment = (
-            [sys.executable, "-c", FIRST_BATCH, path],
-            os.environ | {"NUMBA_CACHE_DIR": f"{folder}/cache"},
-        )
+        command = [sys.executable, "-c", FIRST_BATCH, path]
+        environment = os.environ | {"NUMBA_CACHE_DIR": f"{folder}/cache"}
         seconds = [milliseconds(lambda: subprocess.run(command, env=environment, check=True)) / 1e3 for _ in range(4)]
         print_table(["start to first batch, compiling, s", "with Numba's cache, s"], [[seconds[0], min(seconds[1:])]])
 

@@ -4,7 +4,24 @@ from pathlib import Path
 
 import numpy as np
 from gymnasium.spaces import Box
-from workload import ACTION, ALPHA, BATCH, BETA, EPISODE, ERRORS, OBS, ONE_ACTION, ONE_OBS, Work, episodes
+from workload import (
+    ACTION,
+    ALPHA,
+    BATCH,
+    BETA,
+    ENVS,
+    EPISODE,
+    ERRORS,
+    MANY_ACTIONS,
+    MANY_OBS,
+    MANY_REWARDS,
+    NO_ENDS,
+    OBS,
+    ONE_ACTION,
+    ONE_OBS,
+    Work,
+    episodes,
+)
 
 from replaystore.sampler import Prioritized, Sampler
 from replaystore.store import Store
@@ -43,3 +60,9 @@ def stepping(store: Store) -> Work:
             writer.reset(ONE_OBS)
 
     return step
+
+
+def vector_stepping(store: Store) -> Work:
+    writer = store.vector_writer(ENVS)
+    writer.reset(MANY_OBS)
+    return lambda: writer.step(MANY_ACTIONS, MANY_OBS, MANY_REWARDS, NO_ENDS, NO_ENDS)
