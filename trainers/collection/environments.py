@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from replaystore.store.errors import InvalidError, import_extra
+from replaystore.store.simulators import import_simulator, is_atari
 from replaystore.store.spaces import leaves
 from replaystore.trainers.config.options import Config
 
@@ -66,13 +67,11 @@ class EnvMaker:
 
     def _registered(self, source: str | EnvSpec) -> gym.Env:
         name = source if isinstance(source, str) else source.id
-        is_atari = name.removeprefix("ale_py:").startswith("ALE/") or "NoFrameskip-v" in name
-        if is_atari:
-            import_extra("ale_py", "atari")
+        import_simulator(name)
         try:
             if name == HIDDEN_VELOCITY:
                 return _cartpole_without_velocities(**self.options)
-            if is_atari and self.preprocess_atari and self.options.get("obs_type") != "ram":
+            if is_atari(name) and self.preprocess_atari and self.options.get("obs_type") != "ram":
                 import_extra("cv2", "atari")
                 options = dict(self.options)
                 skip = options.pop("frameskip", 4)
