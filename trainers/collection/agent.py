@@ -61,7 +61,10 @@ class Agents:
 class Agent:
     """A trained policy, playing one episode at a time."""
 
+    policy: Policy
+
     def __init__(self, policy: Policy, space: Space, frame_stack: int | None) -> None:
+        self.policy = policy
         self._agents = Agents(policy, space, frame_stack, 1)
         self._begun = False
 
