@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import gymnasium
 from gymnasium import Space
 
-from replaystore.store.errors import InvalidError, import_extra
+from replaystore.store.errors import InvalidError
 from replaystore.store.offline.options import ImportOptions
+from replaystore.store.simulators import import_simulator
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,7 @@ def environment_of(options: ImportOptions, observation_space: Space | None, acti
     """What is given wins over what `options.env` says."""
     spec = gymnasium.registry.get(options.env or "")
     if options.env is not None and (spec is None or observation_space is None or action_space is None):
-        if options.env.removeprefix("ale_py:").startswith("ALE/") or "NoFrameskip-v" in options.env:
-            import_extra("ale_py", "atari")  # which registers them
-        elif spec and ".box2d" in str(spec.entry_point):
-            import_extra("Box2D", "box2d")
+        import_simulator(options.env)
         try:
             env = gymnasium.make(options.env)
         except Exception as error:

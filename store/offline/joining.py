@@ -272,7 +272,8 @@ def _breaks(before: Columns, these: slice, after: Columns, those: slice) -> np.n
 
 
 def _rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    differs = (first != second).reshape(len(first), -1).any(1)
+    differs = np.zeros(len(first), bool)
+    differs[np.flatnonzero(first != second) // (first.size // len(first))] = True  # any(1) is slow on short rows
     if "f" in (first.dtype.kind, second.dtype.kind) and differs.any():
         # One of the two may have passed through float32 or through decimal text.
         rows = differs.nonzero()[0]

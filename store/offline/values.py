@@ -1,6 +1,6 @@
 """Turns the values of JSON, msgpack and pickles into columns, and decodes RLlib's packed strings and images."""
 
-import base64
+import binascii
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +47,7 @@ def unpack_all(texts: Sequence[str]) -> list[Any]:
 
 def _decompress(text: str) -> bytes:
     try:
-        frame = base64.b64decode(text, validate=True)
+        frame = binascii.a2b_base64(text, strict_mode=True)
         declared = lz4.frame.get_frame_info(frame)["content_size"]
         check_value_size(declared, "a packed value")
         # A frame need not declare its size, but LZ4 cannot shrink anything more than 255 times.

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from replaystore.store import MissingExtraError, Store
 from tests.store.offline import files
 from tests.tools import stores
 
@@ -41,6 +42,7 @@ def refused_without(cli, monkeypatch, tmp_path):
         ("pyarrow", "offline", ["export", "out.parquet"]),
         ("Box2D", "box2d", ["import", "new", "--env", "LunarLander-v3"]),
         ("ale_py", "atari", ["import", "new", "--env", "ALE/Pong-v5"]),
+        ("Box2D", "box2d", ["render", 0, "--env", "LunarLander-v3"]),
         ("ale_py", "atari", ["render", 0, "--env", "ALE/Pong-v5"]),
     ],
 )
@@ -71,6 +73,17 @@ def test_a_format_names_its_extra_and_is_not_taken_for_damaged(refused_without, 
 def test_a_large_gzip_dataset_names_its_extra(refused_without, tmp_path):
     files.d4rl(tmp_path / "source", files.known((1100, "truncated"), obs_size=1000))
     assert refused_without("deflate", "import", "source", "new", "--skip-damaged") == "offline"
+
+
+def test_images_in_a_file_name_their_extra(refused_without, tmp_path):
+    files.parquet(tmp_path / "source", {"obs": [b"\x89PNG"], "action": [0]})
+    assert refused_without("PIL", "import", "source", "new", "--skip-damaged") == "offline"
+
+
+def test_a_data_frame_names_its_extra(vectors, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with Store(vectors) as store, pytest.raises(MissingExtraError, match="`pandas` extra"):
+        store.episodes().to_dataframe()
 
 
 def test_the_rest_needs_no_extra(tmp_path):

@@ -128,6 +128,14 @@ def test_finding_an_episode_in_a_live_run(viewing, tmp_path):
         page.get_by_role("link", name="Learning curves").click()
         assert plotted(page, "episode_reward_mean") == [5, 7]
 
+        # Links that users have kept.
+        page.goto(page.url.replace("curves", "episodes?where=length>5&sort=return&order=ascending"))
+        expect(ids).to_have_text(["3", "4", "5"])
+        page.goto(page.url.partition("episodes")[0] + "?where=length>5")
+        assert plotted(page, "Return over time") == [18, 28, 40]
+        page.goto(page.url.partition("?")[0] + "priorities?name=other")
+        expect(page.get_by_role("alert")).to_contain_text("no priority set 'other'")
+
 
 def test_the_player_and_traces_of_a_dict_store(viewing, robot):
     with viewing(robot, "episodes/1?t=3") as page:

@@ -1,5 +1,6 @@
 """Tables with one step a row, as people and their spreadsheets save them."""
 
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 from gymnasium import spaces
 
 from replaystore.store import DamagedError, InvalidError
+from replaystore.store.offline.options import ImportOptions
+from replaystore.store.offline.readers import text_table
 from tests.store.offline import files
 from tests.store.offline.files import assert_same, known, rows, without
 
@@ -73,6 +76,39 @@ def test_every_way_of_saving_gives_the_same_steps(form, tmp_path, imported):
 def test_what_is_ambiguous_is_refused_with_its_place(old, new, message, tmp_path, imported):
     with pytest.raises((DamagedError, InvalidError), match=message):
         imported(table(tmp_path, CLEAN.replace(old, new)))
+
+
+ODD_CELLS = [
+    "",
+    " 1 ",
+    "1_0",
+    "1e400",
+    "-0",
+    "nan",
+    "-inf",
+    "TRUE",
+    "0x1",
+    "1.0.0",
+    "[1]",
+    "#",
+    "1\x1c",
+    "\u0661",
+    "9" * 25,
+]
+
+
+@pytest.mark.parametrize("line", [1, 3])
+@pytest.mark.parametrize("column", [0, 1, 5, 7])
+def test_the_quick_parser_reads_what_the_csv_module_does(line, column, tmp_path):
+    def read(rows, quote):
+        source = table(tmp_path, "".join(",".join(quote + cell + quote for cell in row) + "\n" for row in rows))
+        (stream,) = text_table.read({source: tmp_path}, ImportOptions())
+        return repr([record for part in stream.parts() for record in part.load()])
+
+    for cell in ODD_CELLS:
+        rows = [text.split(",") for text in re.sub(",[a-d]$", ",5", CLEAN, flags=re.MULTILINE).splitlines()]
+        rows[line][column] = cell
+        assert read(rows, "") == read(rows, '"'), cell
 
 
 def test_a_bad_row_costs_its_episode(tmp_path, imported):
