@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := store sampler trainers tools
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install demo test test-slow test-install lint bench
 
 install: .venv/installed
 
@@ -20,6 +20,16 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -q -m slow
+
+# With no extras, from a wheel and then from the last commit's git URL.
+test-install:
+	rm -rf build/lib build/wheel
+	$(PYTHON) -m venv --clear .venv-bare
+	.venv-bare/bin/pip wheel -q --no-deps -w build/wheel .
+	.venv-bare/bin/pip install -q -c constraints.txt build/wheel/*.whl
+	.venv-bare/bin/python -I tests/installed.py
+	.venv-bare/bin/pip install -q --no-deps --force-reinstall 'git+file://$(CURDIR)'
+	.venv-bare/bin/python -I tests/installed.py
 
 .venv-peers/installed: benchmarks/peer-requirements.txt
 	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers
