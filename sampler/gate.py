@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaystore.sampler.derivations import Derivations
 from replaystore.sampler.eligibility import ACCEPTED, REFUSED, UNSEEN
 from replaystore.store import layout as at
-from replaystore.store.derived import Derivations
 from replaystore.store.episodes import EpisodeInfo, Summary
 from replaystore.store.layout import State
 from replaystore.store.memory import Words, index_row, kernel, note_word

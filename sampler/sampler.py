@@ -9,6 +9,7 @@ import numpy as np
 
 from replaystore.sampler import chance
 from replaystore.sampler.batch import Batch
+from replaystore.sampler.derivations import Derivations
 from replaystore.sampler.draws import Drawn, WeightedDraws
 from replaystore.sampler.freshness import since_position
 from replaystore.sampler.gate import Gate, Where
@@ -21,7 +22,7 @@ from replaystore.sampler.updates import ids_and_errors, own_rows
 from replaystore.sampler.waiting import wait_until
 from replaystore.sampler.windows import Transitions, Window
 from replaystore.store import Episode, Store
-from replaystore.store.derived import Derivations, Mapped
+from replaystore.store.derived import Mapped
 from replaystore.store.errors import BusyError, EmptyError, InvalidError, ReadOnlyError, StateError
 from replaystore.store.values import whole_number
 from replaystore.store.view import View

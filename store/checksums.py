@@ -41,7 +41,7 @@ _TABLE = np.array(
 
 
 @small
-def _add_word(crc: int, word: int) -> int:
+def add_word(crc: int, word: int) -> int:
     mixed, crc = word ^ crc, 0
     for k in range(8):
         crc ^= np.int64(_TABLE[7 - k, (mixed >> (8 * k)) & 0xFF])  # type: ignore[assignment]
@@ -49,9 +49,9 @@ def _add_word(crc: int, word: int) -> int:
 
 
 @inner
-def _add_bytes(crc: int, start: int, size: int) -> int:
+def add_bytes(crc: int, start: int, size: int) -> int:
     for k in range(size >> 3):
-        crc = _add_word(crc, unaligned_word(start + 8 * k))
+        crc = add_word(crc, unaligned_word(start + 8 * k))
     for byte in octets(start + (size & -8), size & 7):
         crc = np.int64(_TABLE[0, (crc ^ byte) & 0xFF]) ^ (crc >> 8)  # type: ignore[assignment]
     return crc
@@ -63,9 +63,9 @@ def row_check(table: Words, row: int, chain: int) -> int:
     fields = index_row(table, row)
     crc = LOW
     for word in (row, chain, fields[EPISODE], fields[STEP], fields[PREV], fields[INFO]):
-        crc = _add_word(crc, word)
+        crc = add_word(crc, word)
     for array in range(REWARDS, table[0]):
-        crc = _add_bytes(crc, address(table, array, row), header(table, array)[WIDTH])
+        crc = add_bytes(crc, address(table, array, row), header(table, array)[WIDTH])
     return chain << 32 | crc ^ LOW
 
 
@@ -76,12 +76,12 @@ def note_length(table: Words, position: int) -> int:
 
 @inner
 def note_check(table: Words, position: int, chain: int) -> int:
-    crc = _add_word(_add_word(LOW, position), chain)
+    crc = add_word(add_word(LOW, position), chain)
     for k in range(1, note_length(table, position)):
-        crc = _add_word(crc, note_word(table, position + k)[0])
+        crc = add_word(crc, note_word(table, position + k)[0])
     return chain << 32 | crc ^ LOW
 
 
 @small
 def state_check(state: Words) -> int:
-    return _add_bytes(LOW, start_of(state), 8 * STATE_WORDS) ^ LOW
+    return add_bytes(LOW, start_of(state), 8 * STATE_WORDS) ^ LOW

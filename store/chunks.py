@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,16 @@ def allocate(root: Path, array: Array, chunk: int) -> None:
             reserve(descriptor, array.chunk_bytes)
         else:
             write_at(descriptor, b"\xff" * array.chunk_bytes, 0)
+
+
+def address_table(arrays: Sequence[Array], ranges: Sequence[range], address: Callable[[int, int], int]) -> np.ndarray:
+    """What kernels find rows by: the number of arrays, a header for each, and `address(slot, chunk)` for each chunk."""
+    headers, addresses = [len(arrays)], list[int]()
+    for slot, (array, chunks) in enumerate(zip(arrays, ranges, strict=True)):
+        first = 1 + len(arrays) * at.HEADER_WORDS + len(addresses) - chunks.start
+        headers += [first, array.shift, array.width, chunks.start << array.shift, chunks.stop << array.shift]
+        addresses += [address(slot, chunk) for chunk in chunks]
+    return np.array(headers + addresses, np.int64)
 
 
 class Chunks:
@@ -93,15 +103,10 @@ class Chunks:
 
     def _tabulate(self) -> np.ndarray:
         count = sum(array.codec == "raw" for array in self.arrays)
-        headers: list[int] = [count]
-        addresses: list[int] = []
-        for slot, (array, chunks) in enumerate(zip(self.arrays, self.ranges, strict=True)):
-            found = [self.mapped(slot, chunk)[0].address for chunk in chunks]
-            if slot < count:
-                first = 1 + count * at.HEADER_WORDS + len(addresses) - chunks.start
-                headers += [first, array.shift, array.width, chunks.start << array.shift, chunks.stop << array.shift]
-                addresses += found
-        return np.array(headers + addresses, np.int64)
+        for slot in range(count, len(self.arrays)):
+            for chunk in self.ranges[slot]:
+                self.mapped(slot, chunk)
+        return address_table(self.arrays[:count], self.ranges[:count], lambda *place: self.mapped(*place)[0].address)
 
     def blocks(self, slot: int, start: int, stop: int, *, backward: bool = False) -> Iterator[tuple[int, np.ndarray]]:
         """Rows [start, stop) in place, a chunk at a time, each with the number of its first row."""

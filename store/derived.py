@@ -8,8 +8,7 @@ rewritten row can leave a wrong one in use, and no commit is needed.
 import contextlib
 import logging
 import shutil
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +16,9 @@ import numpy as np
 
 from replaystore.store import layout as at
 from replaystore.store import metadata
-from replaystore.store.checksums import LOW, _add_bytes, _add_word
-from replaystore.store.chunks import Chunks, allocate, is_whole
-from replaystore.store.episodes import Episode, Summary, with_steps
+from replaystore.store.checksums import LOW, add_bytes, add_word
+from replaystore.store.chunks import Chunks, address_table, allocate, is_whole
+from replaystore.store.episodes import Episode
 from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownError
 from replaystore.store.files import disk_errors, sync_folder
 from replaystore.store.links import previous_row
@@ -27,13 +26,12 @@ from replaystore.store.locks import FileLock
 from replaystore.store.log import COMMIT_TIMEOUT, Log
 from replaystore.store.mapping import Access, address_of
 from replaystore.store.memory import Words, address, checks, copy, header, index_row, kernel, small, start_of
-from replaystore.store.schema import MAX_CHUNK_BYTES, RESERVED_NAMES, Array
+from replaystore.store.schema import MAX_CHUNK_BYTES, Array
 from replaystore.store.values import cast, file_name
 from replaystore.store.view import View
 
 VALUES, MARKS = range(2)
 MAX_STEP_BYTES = 1 << 24
-_SECONDS_BETWEEN_NOTES = 5
 
 Function = Callable[[Episode], Any]
 logger = logging.getLogger(__name__)
@@ -49,8 +47,8 @@ class Mapped(NamedTuple):
 
 @small
 def _mark(table: Words, column: Words, row: int) -> int:
-    crc = _add_word(LOW, index_row(table, row)[at.CHECK])
-    return max(_add_bytes(crc, address(column, VALUES, row), header(column, VALUES)[at.WIDTH]) ^ LOW, 1)
+    crc = add_word(LOW, index_row(table, row)[at.CHECK])
+    return max(add_bytes(crc, address(column, VALUES, row), header(column, VALUES)[at.WIDTH]) ^ LOW, 1)
 
 
 @kernel
@@ -140,8 +138,7 @@ class DerivedColumn:
         if self._mapped is None or self._mapped[0] != span or refresh:
             self._chunks = {key: rows for key, rows in self._chunks.items() if key[1] in span}
             files = Chunks(self._log.root, arrays, [span, span], self._access)
-            headers, kept = [2], {}
-            addresses: list[int] = []
+            kept = {}
             for slot, array in enumerate(arrays):
                 blank = np.zeros(array.chunk_bytes, np.uint8)
                 for chunk in span:
@@ -149,10 +146,8 @@ class DerivedColumn:
                         with contextlib.suppress(DamagedError):  # evicted this instant
                             self._chunks[slot, chunk] = files.mapped(slot, chunk)[1]
                     kept[slot, chunk] = self._chunks.get((slot, chunk), blank)
-                first = 1 + 2 * at.HEADER_WORDS + len(addresses) - span.start
-                headers += [first, array.shift, array.width, span.start << array.shift, span.stop << array.shift]
-                addresses += [address_of(kept[slot, chunk]) for chunk in span]
-            self._mapped = span, Mapped(np.array(headers + addresses), arrays[VALUES], kept)
+            table = address_table(arrays, [span, span], lambda slot, chunk: address_of(kept[slot, chunk]))
+            self._mapped = span, Mapped(table, arrays[VALUES], kept)
         return self._mapped[1]
 
     def complete(self, view: View, last_rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -233,55 +228,6 @@ class DerivedColumn:
     def close(self) -> None:
         self._users.close()
         self._chunks, self._mapped = {}, None
-
-
-class Derivations:
-    """The derived columns of one sampler."""
-
-    def __init__(self, log: Log, functions: Mapping[str, Function | None] | None, reward: str | None) -> None:
-        if not isinstance(functions := functions or {}, Mapping):
-            raise InvalidError(f"derived must be a dict of {{name: function of an episode}}, not {functions!r:.80}")
-        for name, function in functions.items():
-            if name in RESERVED_NAMES or name in log.schema.extra_spaces.spaces:
-                raise InvalidError(f"batches have a key {name!r} already; give the derived column another name")
-            if function is not None and not callable(function):
-                raise InvalidError(f"derived[{name!r}] must be a function of an episode or None, not {function!r:.80}")
-        if reward is not None and reward not in functions:
-            raise InvalidError(f"reward={reward!r} must name one of the derived columns, which are {list(functions)}")
-        self.names, self._log = list(functions), log
-        self._columns = [DerivedColumn(log, name, function, name == reward) for name, function in functions.items()]
-
-    def mapped(self, view: View) -> dict[str, Mapped]:
-        return {column.name: column.mapped(view) for column in self._columns} if self._columns else {}
-
-    def complete(self, summary: Summary, wanted: np.ndarray) -> np.ndarray:
-        """Which of the wanted episodes have every column, once all that can be computed has been."""
-        if not self._columns or not wanted.any():
-            return wanted
-        view, last_rows = summary.view, np.ascontiguousarray(summary.records[:, at.LAST_ROW])
-        done = np.array([column.complete(view, last_rows, wanted) for column in self._columns])
-        computable = np.array([[column.function is not None] for column in self._columns])
-        due = computable & ~done & wanted & (summary.first_steps == 0)
-        for column, whole in zip(self._columns, done & (summary.first_steps == 0), strict=True):
-            if not column.is_compared and whole.any():
-                last = Summary(view, summary.ids[whole][-1:])
-                rows = last.rows(0)
-                column.compare(view, with_steps(view, self._log.schema, last.infos(frozen=True)[0], rows), rows[1:])
-        if due.any():
-            infos, noted = summary.infos(frozen=True), time.monotonic()
-            for place in np.flatnonzero(due.any(axis=0)).tolist():
-                rows = summary.rows(place)
-                for number in np.flatnonzero(due[:, place]).tolist():
-                    episode = with_steps(view, self._log.schema, infos[place], rows)  # each function may change its own
-                    self._columns[number].compute(view, episode, rows[1:])
-                if time.monotonic() > noted + _SECONDS_BETWEEN_NOTES:
-                    level, noted = logging.INFO if logger.hasHandlers() else logging.WARNING, time.monotonic()
-                    logger.log(level, f"Deriving {self.names}: episode {episode.id:,} of {view.state.episode_head:,}")
-        return (done | due).all(axis=0)
-
-    def close(self) -> None:
-        for column in self._columns:
-            column.close()
 
 
 def _remove(log: Log, folder: Path) -> None:
