@@ -1,6 +1,7 @@
 """What an import found, dropped and assumed."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -68,7 +69,7 @@ class Findings:
                 "On a last step, the next observation is the following episode's first, or zeros, "
                 "so nothing bootstraps from it."
             ] = None
-        self._warnings |= dict.fromkeys(_about_unused_columns(survey))
+        self._warnings |= dict.fromkeys([*_about_unused_columns(survey), *_about_spellings(survey)])
         used = {cast.source for cast in (*assembler.observations, *assembler.actions, *assembler.extras)}
         self._left_out |= survey.left_out
         self._left_out |= {name_of(key): None for key in survey.profiles if key not in used and key != REWARD}
@@ -90,6 +91,8 @@ class Findings:
                 "(--no-actions-normalized)."
             ] = None
             return
+        if not has_bounds(bounds) and bounds.shape == (1,) and profiles[0].whole:
+            self._warnings["Actions are whole numbers stored as floats. If they are discrete, pass --env."] = None
         way_out = "--actions-normalized" if has_bounds(bounds) else "--actions-normalized with --env"
         if survey.stream.format.startswith("rllib") and survey.stream.action_space is None:
             self._assumed[f"Actions are in the environment's units, as RLlib's reader takes them ({way_out})."] = None
@@ -179,6 +182,17 @@ def _about_unused_columns(survey: Survey) -> Iterator[str]:
                 f"Rows were joined whatever their {name[:80]}. If they are of several environments, "
                 "--column agent=NAME keeps each one's steps apart."
             )
+
+
+def _about_spellings(survey: Survey) -> Iterator[str]:
+    """One stray space or capital makes another agent, and splits its episode."""
+    for kind, names in (("agents", survey.agents), ("policies", survey.policies)):
+        seen: dict[str, str] = {}
+        for name in sorted(names):
+            other = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().strip().rstrip("."), name)
+            if other != name:
+                yield f"The {kind} {other[:80]!a} and {name[:80]!a} were kept apart. If they are one, spell them alike."
+                break
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

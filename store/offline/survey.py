@@ -25,6 +25,7 @@ from replaystore.store.offline.protocol import (
 
 _MEASURED = ("obs", "next_obs", "action", "reward", "extra")
 _MAX_EXTRAS = 1000
+_MAX_AGENTS = 1000  # whose names are kept
 
 
 @dataclass
@@ -93,7 +94,7 @@ class Survey:
         if T in steps.columns:
             lowest = int(steps.columns[T].min())
             self.first_t = lowest if self.first_t is None else min(self.first_t, lowest)
-        if AGENT in steps.columns and len(self.agents) < 2:
+        if AGENT in steps.columns and len(self.agents) < _MAX_AGENTS:
             self.agents.update(map(str, np.unique(steps.columns[AGENT])))
         self.keyed |= EPISODE in steps.columns
         self._fragments.extend(hash(label) for label, _ in fragments(steps))

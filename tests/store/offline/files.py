@@ -352,7 +352,8 @@ def lerobot(path, episodes, version="v3.0", features=None, details=None):
     else:
         info["video_path"] = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
         for i in range(len(episodes)):
-            parquet(path / f"data/chunk-000/episode_{i:06d}.parquet", take(frames, columns["eps_id"] == i))
+            own = slice(*np.searchsorted(columns["eps_id"], [i, i + 1]))
+            parquet(path / f"data/chunk-000/episode_{i:06d}.parquet", take(frames, own))
         json_lines(path / "meta/episodes.jsonl", entries)
     (path / "meta/info.json").write_text(json.dumps(info))
     return path

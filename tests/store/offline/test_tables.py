@@ -116,6 +116,19 @@ def test_a_bad_row_costs_its_episode(tmp_path, imported):
     assert [episode.tags["origin_episode"] for episode in episodes] == ["7"] and summary.skipped_episodes == 1
 
 
+@pytest.mark.parametrize("other", ["Le\u0301a b", "L\xe9a\xa0b", "L\xc9A B", " L\xe9a b ", "L\xe9a b.", "L\xe9a c"])
+def test_one_agent_spelled_two_ways_is_warned_of(other, tmp_path, imported):
+    steps = [{"episode": 1, "obs": [0.5], "action": 1, "agent": name} for name in ("L\xe9a b", other)]
+    _, summary = imported(files.json_lines(tmp_path / "a", steps))
+    assert any(f"{other!a}" in warning for warning in summary.warnings) == (other != "L\xe9a c")
+
+
+@pytest.mark.parametrize(("action", "warned"), [(1, False), (1.0, True), (1.5, False)])
+def test_discrete_actions_written_as_floats_are_warned_of(action, warned, tmp_path, imported):
+    _, summary = imported(files.json_lines(tmp_path / "a", [{"obs": [0.5], "action": action}]))
+    assert any("If they are discrete" in warning for warning in summary.warnings) == warned
+
+
 def test_a_mapping_names_joins_and_finds_successors(tmp_path, imported):
     source = table(tmp_path, "X pos,v,next_x_pos,next_v,push,gain,over\n1,2,3,4,0.5,9,0\n3,4,5,6,0.25,8,1\n")
     (episode,), _ = imported(
