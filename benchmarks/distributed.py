@@ -2,7 +2,8 @@
 
     python -m tests.isolation benchmarks/distributed.py
 
-It starts two Ray nodes on loopback, so no real network is measured. Each figure is the median of five bursts.
+It starts two Ray nodes on loopback, so no real network is measured. Each figure is the median of five bursts, and the
+output is that page's table.
 """
 
 import contextlib
@@ -44,6 +45,10 @@ def server_of(store: ServedStore) -> int:
     return store._ask("live_writers")[0]
 
 
+def rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,.10g}"
+
+
 def measure(name: str, action: Callable[[], Any], units: int = 1, servers: Sequence[int] = ()) -> None:
     def burst() -> tuple[float, float, float]:
         wall, own, theirs, done = time.perf_counter(), time.process_time(), processor_seconds(servers), 0
@@ -55,7 +60,7 @@ def measure(name: str, action: Callable[[], Any], units: int = 1, servers: Seque
 
     action()
     rate, own, theirs = map(statistics.median, zip(*(burst() for _ in range(5)), strict=True))
-    print(f"{name:<52}{rate:>12,.0f} /s {own:>9.1f} us here {theirs:>9.1f} us in servers", flush=True)
+    print(f"| {name} | {rounded(rate)} | {rounded(own)} | {rounded(theirs) if servers else ''} |", flush=True)
 
 
 def stepping(writer: Any, obs: np.ndarray, steps: int) -> Callable[[], None]:
@@ -82,7 +87,8 @@ def learning(sampler: Sampler, size: int) -> Callable[[], None]:
 
 def stores(folder: Path) -> None:
     empty = Empty.remote()
-    measure("an empty actor call", lambda: ray.get(empty.pid.remote()), 1, [ray.get(empty.pid.remote())])
+    print("| for each | a second | µs in the caller | µs in all servers |\n| --- | --- | --- | --- |")
+    measure("empty Ray call, for comparison", lambda: ray.get(empty.pid.remote()), 1, [ray.get(empty.pid.remote())])
     with contextlib.ExitStack() as stack:
         local = stack.enter_context(Store(folder / "local", *SPACES, capacity=TRANSITIONS))
         far, near = (
@@ -94,23 +100,26 @@ def stores(folder: Path) -> None:
             store.append_episode(*episode(1000))
         pids = [server_of(far), server_of(near)]
 
-        for selection, size in [(Uniform, 256), (Prioritized, 256), (Prioritized, 4096)]:
-            name = f"{selection.__name__} batches of {size}"
+        for name, selection, size in [
+            ("uniform batch of 256", Uniform, 256),
+            ("prioritized batch of 256 and its update", Prioritized, 256),
+            ("prioritized batch of 4,096 and its update", Prioritized, 4096),
+        ]:
             measure(f"{name}, local", learning(Sampler(local, selection()), size))
-            for shards in ([far], [far, near]):
+            for label, shards in (("one shard", [far]), ("two shards", [far, near])):
                 with ShardedSampler(shards, selection()) as sampler:
-                    measure(f"{name}, {len(shards)} served", learning(sampler, size), 1, pids[: len(shards)])
+                    measure(f"the same, {label}", learning(sampler, size), 1, pids[: len(shards)])
 
         obs, whole = np.zeros(17, np.float32), episode(1000)
-        measure("steps, local", stepping(local.writer(), obs, 256), 256)
-        measure("steps, served", stepping(far.writer(), obs, 1), 1, pids[:1])
-        measure("steps, served, buffer=256", stepping(far.writer(buffer=256), obs, 256), 256, pids[:1])
+        measure("step, local", stepping(local.writer(), obs, 256), 256)
+        measure("step, served", stepping(far.writer(), obs, 1), 1, pids[:1])
+        measure("step, served, `buffer=256`", stepping(far.writer(buffer=256), obs, 256), 256, pids[:1])
         vector = stepping(far.vector_writer(64), np.zeros((64, 17), np.float32), 1)
-        measure("steps, served, vector of 64", vector, 64, pids[:1])
-        measure("steps, served, episodes of 1,000", lambda: far.append_episode(*whole), 1000, pids[:1])
+        measure("step, served, vector writer of 64", vector, 64, pids[:1])
+        measure("step, served, `append_episode` of 1,000", lambda: far.append_episode(*whole), 1000, pids[:1])
         frame = np.random.default_rng(0).integers(256, size=(21, 21), dtype=np.uint8).repeat(4, 0).repeat(4, 1)
         filming = stepping(images.writer(buffer=256), frame, 256)
-        measure("steps of 84x84 frames, served, buffer=256", filming, 256, [server_of(images)])
+        measure("step of an 84x84 frame, served, `buffer=256`", filming, 256, [server_of(images)])
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """One Q-network for all the agents of PettingZoo's Knights Archers Zombies, where agents die before the game ends.
 
-python examples/pettingzoo_dqn.py [--games 20]
+python examples/pettingzoo_dqn.py [--games 100]
 """
 
 import copy
@@ -18,7 +18,7 @@ from replaystore.store import Store
 from replaystore.trainers.adapters.pettingzoo import RecordParallel
 
 
-def main(games: int = 20, max_cycles: int = 900, folder: Path = Path("runs/pettingzoo_dqn"), seed: int = 0) -> None:
+def main(games: int = 100, max_cycles: int = 900, folder: Path = Path("runs/pettingzoo_dqn"), seed: int = 0) -> None:
     torch.manual_seed(seed)
     rng, env = np.random.default_rng(seed), parallel_env(spawn_delay=8, max_cycles=max_cycles)
     observation_space, action_space = env.observation_space("archer_0"), env.action_space("archer_0")
@@ -47,7 +47,8 @@ def main(games: int = 20, max_cycles: int = 900, folder: Path = Path("runs/petti
             optimizer.step()
 
         episodes = store.episodes()[-len(env.possible_agents) :]
-        print(", ".join(f"{e.tags['agent']}: {e.total_reward:.0f} in {e.length} steps" for e in episodes))
+        scores = ", ".join(f"{e.tags['agent']} {e.total_reward:.0f} in {e.length} steps" for e in episodes)
+        print(f"game {game + 1}: team return {sum(e.total_reward for e in episodes):.0f} ({scores})")
     env.close()
     store.close()
 

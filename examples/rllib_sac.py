@@ -1,6 +1,8 @@
-"""RLlib's SAC with an episode buffer that has priorities and outlives the process. Run it again to go on.
+"""RLlib's SAC with an episode buffer that has priorities and outlives the process.
 
-python examples/rllib_sac.py [--iterations 200] [--env LunarLanderContinuous-v3] [--num-env-runners 5]
+Run it again to go on, with every step and priority, and with the networks of the last run that finished.
+
+python examples/rllib_sac.py [--iterations 30] [--env LunarLanderContinuous-v3] [--num-env-runners 5]
 
 Ray contacts outside addresses when it starts. To keep it from that, put `-m tests.isolation` after `python`.
 """
@@ -15,7 +17,7 @@ from replaystore.trainers.adapters.rllib import StoreSACConfig
 
 
 def main(
-    iterations: int = 200,
+    iterations: int = 30,
     env: str = "Pendulum-v1",
     num_env_runners: int = 0,
     learning_starts: int = 1000,
@@ -28,7 +30,9 @@ def main(
         .environment(env)
         .env_runners(num_env_runners=num_env_runners)
         .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], fcnet_activation="relu"))
-        .reporting(min_time_s_per_iteration=0, metrics_num_episodes_for_smoothing=5)
+        .reporting(
+            min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=200, metrics_num_episodes_for_smoothing=5
+        )
         .debugging(seed=0)
         .training(
             actor_lr=1e-3,

@@ -1,6 +1,6 @@
-"""Stable-Baselines3's SAC on Pendulum, with its buffer in a store. Stop it however you like, and run it again.
+"""Stable-Baselines3's SAC on Pendulum, with its buffer in a store. Run again, a new model finds the old steps.
 
-python examples/sb3_sac.py [--steps 20000] [--demos OFFLINE_FILE_OR_STORE]
+python examples/sb3_sac.py [--steps 10000] [--demos OFFLINE_FILE_OR_STORE]
 """
 
 from pathlib import Path
@@ -11,7 +11,7 @@ from stable_baselines3 import SAC
 from replaystore.trainers.adapters.sb3 import StoreReplayBuffer
 
 
-def main(steps: int = 20_000, folder: Path = Path("runs/sb3_sac"), demos: str | None = None) -> None:
+def main(steps: int = 10_000, folder: Path = Path("runs/sb3_sac"), demos: str | None = None) -> None:
     model = SAC(
         "MlpPolicy",
         "Pendulum-v1",

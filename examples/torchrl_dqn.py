@@ -38,7 +38,8 @@ def main(steps: int = 30_000, folder: Path = Path("runs/torchrl_dqn"), seed: int
     loss.make_value_estimator(gamma=GAMMA)
     target, optimizer = SoftUpdate(loss, tau=0.02), torch.optim.Adam(loss.parameters(), lr=1e-3)
 
-    collector = Collector(env, TensorDictSequential(actor, exploration), frames_per_batch=100, total_frames=steps)
+    policy = TensorDictSequential(actor, exploration)
+    collector = Collector(env, policy, frames_per_batch=100, total_frames=steps, auto_register_policy_transforms=False)
     for number, data in enumerate(collector, 1):
         exploration.step(data.numel())
         for _ in range(20):

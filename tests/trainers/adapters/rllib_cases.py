@@ -314,5 +314,5 @@ def test_a_killed_run_keeps_its_steps_and_priorities():
 def test_the_example_goes_on_where_it_stopped(capsys):
     main = runpy.run_path(str(ROOT / "examples" / "rllib_sac.py"))["main"]
     for _ in range(2):
-        main(iterations=1, learning_starts=195)
-    assert "iteration 2: 200 transitions held" in capsys.readouterr().out
+        main(iterations=1, learning_starts=395)
+    assert "iteration 2: 400 transitions held" in capsys.readouterr().out

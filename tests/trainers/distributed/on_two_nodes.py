@@ -111,6 +111,7 @@ def test_a_server_comes_back_with_its_node(nodes, tmp_path, caplog):
         count_up(writer, 0, 10)
         victim = server_of(store.path)
         nodes.remove_far()
+        wait_for(lambda: not Path(f"/proc/{victim}/exe").exists())  # it answers for a moment after its node has gone
         with ThreadPoolExecutor() as pool:
             writing = pool.submit(count_up, writer, 10, 20)
             wait_for(lambda: "Still waiting" in caplog.text or writing.done())
