@@ -13,7 +13,7 @@ from replaystore.store.store import Store
 
 
 class Overlap:
-    def __init__(self, store: Store, episode_ids: Iterable[int], progress: Callable[[], None]) -> None:
+    def __init__(self, store: Store, episode_ids: Iterable[int], progress: Callable[[], object]) -> None:
         self._held: Counter[bytes] = Counter()
         self._unfinished: dict[bytes, set[int]] = {}  # lengths, by the digest of the first step
         for episode_id in episode_ids:

@@ -10,7 +10,7 @@ from replaystore.store.locks import FileLock
 
 
 @contextlib.contextmanager
-def scratch_folder(store: Path, waiting: Callable[[], None]) -> Iterator[Path]:
+def scratch_folder(store: Path, waiting: Callable[[], object]) -> Iterator[Path]:
     """Waits for other imports into the store. A kill or Ctrl-C leaves the folder, for the next import to go on."""
     folder = store.with_name(f".{store.name}.import")
     lock = _lock(folder, waiting)
@@ -37,7 +37,7 @@ def clear(folder: Path, keep: Collection[str] = ()) -> None:
             path.unlink()
 
 
-def _lock(folder: Path, waiting: Callable[[], None]) -> FileLock:
+def _lock(folder: Path, waiting: Callable[[], object]) -> FileLock:
     """The last holder unlinks the file, so a lock counts only if the path still leads to the file that is locked."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)
