@@ -159,7 +159,7 @@ class StoreEpisodeBuffer(PrioritizedEpisodeReplayBuffer):
             len_lookback_buffer=0,
         )
 
-    def _order_of_errors(self, episodes: list[SingleAgentEpisode]) -> list[int]:
+    def _order_of_errors(self, episodes: list[Any]) -> list[int]:
         """RLlib deals a sample out to its learners, and joins their TD errors learner by learner."""
         rows = {episode.id_: row for row, episode in enumerate(episodes)}
         return [rows[episode.id_] for share in ShardEpisodesIterator(episodes, self._num_learners) for episode in share]
