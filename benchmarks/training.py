@@ -29,7 +29,7 @@ SMOOTHING = 20
 
 TO_THE_END = ["stop=null", "evaluation_interval=null", f"metrics_num_episodes_for_smoothing={SMOOTHING}"]
 PLAIN_DQN = ["double_q=false", "dueling=false", "n_step=1", "replay_buffer_config.prioritized_replay=false"]
-EARLY_SAC = ["steps=6000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
+EARLY_SAC = ["steps=5000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
 ZOO_PPO = ["num_epochs=20", "gamma=0.98", "lambda=0.8"]  # RL Baselines3 Zoo's, where the recurrent example has its own
 NORMALIZED = "actions_in_input_normalized=true"
 

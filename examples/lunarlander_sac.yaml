@@ -12,8 +12,12 @@ train_batch_size: 256
 initial_alpha: 0.2
 target_entropy: auto
 twin_q: true
-n_step: 3
-model: {fcnet_hiddens: [128, 128]}
+n_step: 5
+model: {fcnet_hiddens: [256, 256]}
+
+# An update for every two steps. Longer turns spare messages between the processes.
+rollout_fragment_length: 40
+training_intensity: 128
 
 replay_buffer_config:
   type: MultiAgentReplayBuffer

@@ -233,18 +233,26 @@ class Store:
         seed: int | None = None,
         group: str | int | None = None,
         extras: Mapping[str, Any] | None = None,
-        final_observation: bool = True,
+        has_final_observation: bool = True,
         counter: str | None = None,
     ) -> int:
         """Commit T + 1 observations, T actions and T rewards, all or nothing, and return the episode's id.
 
-        `ending` is "terminated", "truncated" or "interrupted". With `final_observation=False` there are T observations.
+        `ending` is "terminated", "truncated" or "interrupted". Without a final observation, there are T of them.
         """
         from replaystore.store.whole_episodes import append_episode
 
         labels = encode_labels(plain_tags(tags), seed, group)
         return append_episode(
-            self._appender(), observations, actions, rewards, extras, ending, labels, bool(final_observation), counter
+            self._appender(),
+            observations,
+            actions,
+            rewards,
+            extras,
+            ending,
+            labels,
+            bool(has_final_observation),
+            counter,
         )
 
     def _append_episodes(self, *arguments: Any, **named: Any) -> int:

@@ -148,11 +148,11 @@ def append_episode(
     extras: Mapping[str, Any] | None,
     ending: str,
     labels: bytes,
-    final_observation: bool,
+    has_final_observation: bool,
     counter: str | None,
 ) -> int:
     schema, folder = appender.log.schema, appender.log.control
-    flags = ending_flags(ending) | (0 if final_observation else at.NO_OBSERVATION)
+    flags = ending_flags(ending) | (0 if has_final_observation else at.NO_OBSERVATION)
     if not hasattr(rewards, "__len__") or getattr(rewards, "shape", None) == () or not (length := len(rewards)):
         raise InvalidError("rewards must have one entry for each step, and an episode needs at least one step")
     observations = by_part(schema.observation_space, observations, "obs")
@@ -163,7 +163,9 @@ def append_episode(
     values: list[np.ndarray] = []
     for part, column in zip(step_parts(schema, observations, actions, extras), schema.columns, strict=True):
         is_obs, array = len(values) < len(schema.obs), column.values
-        part = _staged(folder, part, (length + (is_obs and final_observation), *array.shape), array.dtype, column.label)
+        part = _staged(
+            folder, part, (length + (is_obs and has_final_observation), *array.shape), array.dtype, column.label
+        )
         values.append(part[1:] if is_obs else part)
         if is_obs:
             first.append(part)

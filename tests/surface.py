@@ -14,10 +14,11 @@ from replaystore.trainers.collection.agent import Agent
 from replaystore.trainers.config.aliases import ALIASES
 from replaystore.trainers.config.mistakes import fields_of
 from replaystore.trainers.config.options import BCConfig, DQNConfig, IQLConfig, PPOConfig, SACConfig
+from replaystore.trainers.distributed.writers import ServedVectorWriter, ServedWriter
 
 MODULES = ["store", "store.offline", "sampler", "trainers", "trainers.distributed"]
 MODULES += [f"trainers.adapters.{name}" for name in ("pettingzoo", "rllib", "sb3", "torchrl")]
-RETURNED = [Writer, VectorWriter, EpisodeList, Agent]  # users hold these, but never name them
+RETURNED = [Writer, VectorWriter, EpisodeList, Agent, ServedWriter, ServedVectorWriter]  # never named by users
 NOT_CALLED = {"Episode", "EpisodeInfo", "Run", "Result", "Batch", *(kind.__name__ for kind in RETURNED)}
 SPECIAL = {"__len__", "__bool__", "__iter__", "__getitem__", "__enter__"}
 

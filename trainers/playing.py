@@ -31,7 +31,7 @@ from replaystore.trainers.run.warm_start import policy_weights
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-Progress = Callable[[int], object]
+Progress = Callable[[int, int, str], object]  # done, total and what is counted, as for imports
 
 _STEPS_BETWEEN_PROGRESS = 200
 _AFTER_EVERY_SCHEDULE = 2**61
@@ -62,7 +62,7 @@ def evaluate(
         for episode in range(episodes):
             outcomes += play([seed + episode])
             if progress:
-                progress(episode + 1)
+                progress(episode + 1, episodes, "episodes")
     returns = [total for total, _ in outcomes]
     return {
         **summarise(outcomes),
@@ -117,7 +117,7 @@ def collect(
                 taken += report.taken
                 outcomes += report.episodes
                 if progress:
-                    progress(taken if steps else len(outcomes))
+                    progress(*((taken, steps, "steps") if steps else (len(outcomes), episodes or 0, "episodes")))
     return {"steps": taken, "episodes": len(outcomes), **summarise(outcomes)}
 
 

@@ -197,21 +197,21 @@ class Pair:
             self.writers[stream].end(ending)
             self.current[stream].ending, self.current[stream] = ending, None
 
-    def append(self, length, ending="terminated", final_observation=True, tags=None):
+    def append(self, length, ending="terminated", has_final_observation=True, tags=None):
         episode = self.model.begin(tags or {"kind": len(self.model.episodes) % 3})
         id, steps = episode.id, range(length)
         self.store.append_episode(
-            [observation(id, t) for t in range(length + final_observation)],
+            [observation(id, t) for t in range(length + has_final_observation)],
             [action(id, t) for t in steps],
             [reward(id, t) for t in steps],
             ending,
             episode.tags,
             extras={"memory": [memory(id, t) for t in steps]},
-            final_observation=final_observation,
+            has_final_observation=has_final_observation,
         )
         for _ in steps:
             self.model.step(episode)
-        episode.ending, episode.has_final_observation = ending, final_observation
+        episode.ending, episode.has_final_observation = ending, has_final_observation
         return episode
 
     def play(self, rng, steps, chance_of_end=0.15):

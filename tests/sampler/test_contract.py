@@ -64,7 +64,7 @@ def test_draws_are_exactly_the_models_windows(pair, selection, window, options):
     drawn_rounds = 0
     for steps in [3, 20, 50, 1, 2, 7, 1, 70, 5, 9]:
         both.play(rng, steps)
-        both.append(3, "truncated", final_observation=steps % 2 == 0)
+        both.append(3, "truncated", has_final_observation=steps % 2 == 0)
         if steps == 5:
             both.store.delete((victim := next(e for e in both.model.listed()[3:] if e.ending != "open")).id)
             both.model.delete(victim)

@@ -58,9 +58,9 @@ class Machine(RuleBasedStateMachine):
     def end_by_hand(self, stream, ending):
         self.both.end(stream, ending)
 
-    @rule(length=st.integers(1, 15), ending=ENDINGS, final_observation=st.booleans())
-    def append(self, length, ending, final_observation):
-        self.both.append(length, ending, final_observation)
+    @rule(length=st.integers(1, 15), ending=ENDINGS, has_final_observation=st.booleans())
+    def append(self, length, ending, has_final_observation):
+        self.both.append(length, ending, has_final_observation)
 
     @precondition(lambda self: self.both.model.held)
     @rule(data=st.data(), kind=st.integers(0, 2))

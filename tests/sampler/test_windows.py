@@ -51,7 +51,7 @@ def test_streams_that_alternate_are_not_chained(counting):
 @pytest.mark.parametrize(("ending", "steps"), [("truncated", [0, 1]), ("terminated", [0, 1, 2])])
 def test_nothing_is_bootstrapped_from_a_missing_last_observation(counting, ending, steps):
     store = counting()
-    store.append_episode([0, 1, 2], [0, 0, 0], [1, 2, 4], ending, final_observation=False)
+    store.append_episode([0, 1, 2], [0, 0, 0], [1, 2, 4], ending, has_final_observation=False)
     batch = everything(store, Transitions(3, 0.5))
     assert (len(store), batch["t"]) == (3, steps)
     assert batch["discount"] == ([0.25, 0.5] if ending == "truncated" else [0, 0, 0])

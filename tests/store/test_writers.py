@@ -217,7 +217,7 @@ def test_a_vector_step_is_all_or_none(store):
 def test_an_episode_without_its_final_observation(path, small_chunks, frames, length):
     with create(path, frames=frames) as store:
         t = np.arange(length)
-        store.append_episode(obs(store, 1, t), action(1, t), reward(1, t), "interrupted", final_observation=False)
+        store.append_episode(obs(store, 1, t), action(1, t), reward(1, t), "interrupted", has_final_observation=False)
         episode = store.episode(0)
         assert (episode.length, len(store), episode.has_final_observation) == (length, length, False)
         assert same(episode.observations, obs(store, 1, np.append(t, t[-1]))) and same(episode.actions, action(1, t))
@@ -258,7 +258,7 @@ def test_a_long_mapped_episode_is_not_copied_to_the_heap(tmp_path, monkeypatch, 
     with Store(tmp_path / "s", Box(-np.inf, np.inf, (), stored), Discrete(10**6)) as store:
         store.writer()
         tracemalloc.start()
-        store.append_episode(*table, final_observation=False)
+        store.append_episode(*table, has_final_observation=False)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         episode = store.episode(0)

@@ -115,7 +115,7 @@ def test_show_keeps_step_numbers_through_eviction_and_interleaving(cli, tmp_path
 
 def test_show_invents_no_final_observation(cli, vectors):
     with Store(vectors) as store:
-        store.append_episode(np.float32([[1, 1], [2, 2]]), [0, 1], [5, 6], "truncated", final_observation=False)
+        store.append_episode(np.float32([[1, 1], [2, 2]]), [0, 1], [5, 6], "truncated", has_final_observation=False)
     assert cli("show", vectors, 6, "--json").json["steps"][-1] == {"t": 1, "obs": [2, 2], "action": 1, "reward": 6}
 
 

@@ -22,7 +22,7 @@ from replaystore.trainers.networks.policies import Policy
 
 log = logging.getLogger(__name__)
 
-_MOST_DEATHS_IN_A_ROW = 5
+MOST_DEATHS_IN_A_ROW = 5
 _SECONDS_TO_EXIT = 3
 
 
@@ -119,7 +119,7 @@ class _Child:
             return None
         self._deaths += 1
         cause = failure or f"exit status {status}"
-        if self._deaths >= _MOST_DEATHS_IN_A_ROW:
+        if self._deaths >= MOST_DEATHS_IN_A_ROW:
             raise StateError(f"The {self._name} died {self._deaths} times in a row, last with: {cause}")
         log.warning(f"Restarting {self._name}, which died with: {cause}")
         return None

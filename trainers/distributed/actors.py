@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from replaystore.store.errors import InvalidError, ReplayStoreError, StateError
+from replaystore.trainers.collection.processes import MOST_DEATHS_IN_A_ROW
 from replaystore.trainers.collection.workers import Job, Task
 from replaystore.trainers.distributed.cluster import SECONDS_BETWEEN_WARNINGS, import_ray
 from replaystore.trainers.networks.devices import claim_gpu
@@ -22,7 +23,6 @@ from replaystore.trainers.networks.policies import Policy
 
 log = logging.getLogger(__name__)
 
-_MOST_DEATHS_IN_A_ROW = 5
 _SECONDS_TO_EXIT = 3
 
 
@@ -118,7 +118,7 @@ class Actors:
             raise failure
         self._deaths[index] = 0 if failure is None else self._deaths[index] + 1
         if failure is not None and not self.should_stop():
-            if self._deaths[index] >= _MOST_DEATHS_IN_A_ROW:
+            if self._deaths[index] >= MOST_DEATHS_IN_A_ROW:
                 raise StateError(
                     f"The {self._name} {index} died {self._deaths[index]} times in a row, last with: {failure}"
                 )

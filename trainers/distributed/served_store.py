@@ -146,10 +146,10 @@ class ServedStore:
         seed: int | None = None,
         group: str | int | None = None,
         extras: Mapping[str, Any] | None = None,
-        final_observation: bool = True,
+        has_final_observation: bool = True,
         counter: str | None = None,
     ) -> int:
-        named = {"seed": seed, "group": group, "extras": extras, "final_observation": final_observation}
+        named = {"seed": seed, "group": group, "extras": extras, "has_final_observation": has_final_observation}
         with contextlib.closing(self._outbox(counter, 1)) as outbox:
             return outbox.post(0, "append_episode", observations, actions, rewards, ending, tags, **named)
 

@@ -53,7 +53,7 @@ def test_a_repeated_or_widened_merge_copies_only_what_is_new(sources, tmp_path):
 
 def test_a_lost_final_observation_stays_lost(tmp_path):
     with Store(tmp_path / "a", *SPACES) as store:
-        store.append_episode(EPISODES[1].observations[:-1], *EPISODES[1][1:], final_observation=False)
+        store.append_episode(EPISODES[1].observations[:-1], *EPISODES[1][1:], has_final_observation=False)
     merge([tmp_path / "a"], tmp_path / "all")
     assert_same(held(tmp_path / "all"), EPISODES[1:2], final=False)
 
