@@ -58,6 +58,8 @@ class Sampler:
         seed: int | None = None,
     ) -> None:
         _check_kind(store, Store, "store")
+        if isinstance(selection, Window):
+            raise InvalidError(f"the second argument is the selection; give {selection} as window=")
         _check_kind(selection, Selection, "selection")
         _check_kind(window, Window, "window")
         _check_kind(relabel, Hindsight | None, "relabel")

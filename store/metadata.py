@@ -144,6 +144,8 @@ def read_schema(root: Path) -> Schema:
     if not path.is_file():
         if was_store:
             raise DamagedError(f"{path} is missing; {SALVAGE}")
+        if (root / "store" / CONTROL).is_dir():
+            raise InvalidError(f"{root} is not a store, but {root / 'store'} is; open that")
         if occupied:
             raise InvalidError(f"{root} exists and is not a store; use another path, or `replaystore import` it")
         raise NotFoundError(f"there is no store at {root}; give observation_space and action_space to create one")

@@ -84,6 +84,8 @@ class Store:
         for name, given in {"extras": extras, "codecs": codecs}.items():
             if given is not None and not isinstance(given, Mapping):
                 raise InvalidError(f"{name} must be a dict by name, not {given!r:.80}")
+        if observation_space is not None and not isinstance(observation_space, Space):
+            raise InvalidError(f"{observation_space!r:.80} is no space; give env.observation_space, env.action_space")
         bounds = {"capacity": _bound(capacity, "capacity"), "max_bytes": _bound(max_bytes, "max_bytes")}
         with disk_errors(root):
             if observation_space is not None and action_space is not None and not readonly and creation.is_vacant(root):

@@ -37,10 +37,9 @@ def cast(value: Any, shape: tuple[int, ...], dtype: np.dtype, label: str) -> np.
         return array.astype(dtype)
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if array.dtype.type is np.float64 and dtype == np.float32:
-            changed = np.isinf(result) != np.isinf(array)
-        else:
-            changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+        changed = np.isinf(result) != np.isinf(array)
+        if not (array.dtype.type is np.float64 and dtype == np.float32):
+            changed |= (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
             changed &= (array == array) | (result == result)  # a NaN that stays one is unchanged
     if changed.any():
         raise InvalidError(

@@ -8,6 +8,7 @@ operand     = field | constant | "[" constant {"," constant} "]"
 """
 
 import json
+import logging
 import math
 import operator
 import re
@@ -43,18 +44,23 @@ _TOKEN = re.compile(
 
 def parse_filter(text: str) -> Test:
     """A test of an episode. Raises InvalidError, which says where in `text` the mistake is."""
-    parser = _Parser(text, "filter")
-    test = parser.either(0)
-    parser.finish('"and", "or" or the end')
-    return test
+    return _Parser(text, "filter").whole_test()
 
 
 def select_episodes(text: str | None) -> Callable[[list["EpisodeInfo"]], list["EpisodeInfo"]]:
     """What an optional --where does to a list. Parsing comes first, so a mistake is refused before any work."""
     if text is None:
         return lambda episodes: episodes
-    test = parse_filter(text)
-    return lambda episodes: list(filter(test, episodes))
+    parser = _Parser(text, "filter")
+    test = parser.whole_test()
+
+    def select(episodes: list["EpisodeInfo"]) -> list["EpisodeInfo"]:
+        for name, read in parser.tags.items():  # a mistyped one would pass every !=
+            if episodes and all(read(episode) is None for episode in episodes):
+                logging.getLogger("replaystore").warning("No episode has the tag %s.", name)
+        return list(filter(test, episodes))
+
+    return select
 
 
 def parse_field(text: str) -> Reader:
@@ -161,7 +167,13 @@ class _Parser:
         self._source, self._what = source, what
         self._matches = _TOKEN.finditer(source)
         self._next = _Token("start", "", 0)
+        self.tags: dict[str, Reader] = {}
         self._advance()
+
+    def whole_test(self) -> Test:
+        test = self.either(0)
+        self.finish('"and", "or" or the end')
+        return test
 
     def either(self, depth: int) -> Test:
         tests = [self._both(depth)]
@@ -184,7 +196,10 @@ class _Parser:
                 self._expected("a tag's name in quotes")
             path.append(self._constant())
             self._require("]")
-        return _Operand(_tag_reader(path) if path else operator.attrgetter("tags"), start, name)
+        if not path:
+            return _Operand(operator.attrgetter("tags"), start, name)
+        self.tags[".".join(path)] = read = _tag_reader(path)
+        return _Operand(read, start, name)
 
     def finish(self, expected: str) -> None:
         if self._next.kind != "end":

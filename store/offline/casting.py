@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaystore.store.errors import InvalidError
+from replaystore.store.offline.components import places_by_name
 from replaystore.store.offline.inference import extra_column, extra_name
 from replaystore.store.offline.naming import text_of
 from replaystore.store.offline.protocol import Key, name_of
@@ -30,6 +31,8 @@ class Cast:
     change: _Change | None = None
     may_refuse: bool = False
     """Whether only the values themselves show that the column fits."""
+    by_position: bool = False
+    """Whether it is a part of a vector that no name led to."""
 
     def __call__(self, column: np.ndarray) -> np.ndarray:
         return column if self.change is None else self.change(column)
@@ -46,12 +49,17 @@ def casts_for(role: str, space: Space, survey: Survey) -> list[Cast]:
         ((key, profile),) = found.items()
         if len(leaves) == 1:
             return [_cast(key, profile, leaves[0][1])]
+        assert survey.sample is not None
+        components = survey.sample.components.get(role, ())
+        if places := places_by_name(components, [path for path, _ in leaves], profile.place):
+            return [_part(key, profile, *leaf, entries) for leaf, entries in zip(leaves, places, strict=True)]
         if profile.shape == (sum(spaces.flatdim(leaf) for _, leaf in leaves),):
             return _unflattened(key, profile, leaves)
     has = ", ".join(f"{name_of(key)} {profile.shape}" for key, profile in found.items())
     raise InvalidError(
         f"{next(iter(found.values())).place} has {has}, which does not fit the space {space}. "
-        f"Check the environment, or choose the columns with --column {role}=NAME,NAME."
+        f"Check the environment, or choose the columns with --column {role}=NAME,NAME. "
+        f"For a Dict, name each after its key, as in {role}.KEY.0."
     )
 
 
@@ -84,7 +92,7 @@ def rescaled(cast: Cast, bounds: Space) -> Cast:
         actions = cast(column).astype(np.float64)
         return np.where(finite.reshape(cast.shape), (low + high + np.clip(actions, -1, 1) * (high - low)) / 2, actions)
 
-    return Cast(cast.source, cast.shape, cast.dtype, change, cast.may_refuse)
+    return replace(cast, change=change)
 
 
 def has_bounds(space: Space) -> bool:
@@ -116,7 +124,7 @@ def is_continuous(space: Space) -> bool:
 def _cast(key: Key, profile: Profile, leaf: Space) -> Cast:
     shape, dtype = leaf.shape or (), np.dtype(leaf.dtype)
     if _is_one_hot(profile, leaf):
-        return Cast(key, shape, dtype, _from_one_hot(key, profile, leaf, 0), may_refuse=True)
+        return Cast(key, shape, dtype, _from_one_hot(key, profile, leaf), may_refuse=True)
     change = _reshaping(profile.shape, shape)
     if change is None and profile.shape != shape:
         raise InvalidError(
@@ -171,10 +179,10 @@ def _is_one_hot(profile: Profile, leaf: Space) -> bool:
     return profile.shape == (spaces.flatdim(leaf),) and math.prod(profile.shape) > math.prod(leaf.shape or ())
 
 
-def _from_one_hot(key: Key, profile: Profile, leaf: Space, offset: int) -> _Change:
+def _from_one_hot(key: Key, profile: Profile, leaf: Space) -> _Change:
     assert isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
     sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
-    bounds = offset + np.append(0, np.cumsum(sizes))
+    bounds = np.append(0, np.cumsum(sizes))
 
     def change(column: np.ndarray) -> np.ndarray:
         groups = [column[:, start:stop] for start, stop in pairwise(bounds)]
@@ -192,20 +200,27 @@ def _unflattened(key: Key, profile: Profile, leaves: list[tuple[Key, Space]]) ->
     """Undo RLlib's preprocessor: the leaves side by side under sorted keys, with Discrete ones one-hot."""
     casts, offset = {}, 0
     for path, leaf in sorted(leaves, key=lambda item: item[0]):
-        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            change = _from_one_hot(key, profile, leaf, offset)
-        else:
-            change = _slicing(key, profile, leaf, offset)
-        casts[path] = Cast(key, leaf.shape or (), np.dtype(leaf.dtype), change, may_refuse=True)
-        offset += spaces.flatdim(leaf)
+        entries = np.arange(offset, offset := offset + spaces.flatdim(leaf))
+        casts[path] = replace(_part(key, profile, path, leaf, entries, one_hot=True), by_position=True)
     return [casts[path] for path, _ in leaves]
 
 
-def _slicing(key: Key, profile: Profile, leaf: Space, offset: int) -> _Change:
-    shape, label = leaf.shape or (), f"{profile.place}, or after it: {name_of(key)}"
+def _part(key: Key, profile: Profile, path: Key, leaf: Space, entries: np.ndarray, one_hot: bool = False) -> Cast:
+    """One leaf, from these entries of a vector."""
+    shape, dtype, label = leaf.shape or (), np.dtype(leaf.dtype), f"{profile.place}, or after it: {name_of(key)}"
+    is_categorical = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+    if is_categorical and len(entries) == spaces.flatdim(leaf) and (one_hot or len(entries) > math.prod(shape)):
+        decode = _from_one_hot(key, profile, leaf)
+        return Cast(key, shape, dtype, lambda column: decode(column[:, entries]), may_refuse=True)
+    if len(entries) != math.prod(shape):
+        raise InvalidError(f"{profile.place} has {len(entries)} numbers for {text_of(path)}, whose space is {leaf}.")
 
     def change(column: np.ndarray) -> np.ndarray:
-        part = column[:, offset : offset + math.prod(shape)].reshape(-1, *shape)
-        return exactly(part, part.shape, np.dtype(leaf.dtype), label)
+        part = exactly(column[:, entries].reshape(-1, *shape), (len(column), *shape), dtype, label)
+        if is_categorical:
+            (seen := Profile(dtype, shape, profile.place)).add(part)
+            if problem := _value_problem(seen, leaf):
+                raise InvalidError(f"{label}'s {text_of(path)} {problem}, which the space {leaf} cannot hold.")
+        return part
 
-    return change
+    return Cast(key, shape, dtype, change, may_refuse=True)

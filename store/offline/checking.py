@@ -1,6 +1,6 @@
 """Checks the columns that a reader decoded, and brings them to one form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from replaystore.store.offline.protocol import (
     TERMINATED,
     TRUNCATED,
     Columns,
+    Components,
     Facts,
     Steps,
     T,
@@ -27,7 +28,11 @@ _FLAGS = ("terminated", "truncated", "done")
 
 
 def make_steps(
-    file: Path, columns: Columns, facts: dict[str, Facts] | None = None, left_out: Sequence[str] = ()
+    file: Path,
+    columns: Columns,
+    facts: dict[str, Facts] | None = None,
+    left_out: Sequence[str] = (),
+    components: Mapping[str, Components] | None = None,
 ) -> Steps:
     """Raises InvalidError, which does not name the place."""
     left_out = list(left_out)
@@ -53,7 +58,7 @@ def make_steps(
     if REWARD in columns and not np.isfinite(columns[REWARD]).all():
         raise InvalidError("a reward is missing, NaN or infinite")
     _make_whole(columns)
-    return Steps(str(file), columns, list(flags), facts or {}, left_out)
+    return Steps(str(file), columns, list(flags), facts or {}, left_out, components or {})
 
 
 def _common_length(columns: Columns) -> int:

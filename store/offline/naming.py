@@ -1,5 +1,6 @@
 """Which of a file's columns is the observation, the action, the reward and so on."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from replaystore.store.errors import InvalidError
 from replaystore.store.offline.limits import MAX_COLUMNS
-from replaystore.store.offline.protocol import Columns, Key
+from replaystore.store.offline.protocol import Columns, Components, Key
 
 # The first name that a file has wins. next_obs comes first, or obs would take obs_next for one of its components.
 _ALIASES = {
@@ -35,20 +36,29 @@ _REDUNDANT = re.compile(r"prev_(actions|rewards)|unroll_id|(unnamed(_\d+)?|index
 _NOT_A_COMPONENT = re.compile(r"prob|logp|logit|dist|mask|value")
 
 
+class Named(Columns):
+    """What `Naming.apply` makes, with the components of each role whose columns it joined."""
+
+    components: dict[str, Components]
+
+
 @dataclass(frozen=True)
 class Naming:
     """For each column of `Steps`, the file's columns that make it. Several are joined into one vector."""
 
     sources: dict[Key, tuple[Key, ...]]
 
-    def apply(self, get: Callable[[Key], np.ndarray]) -> Columns:
-        columns: Columns = {}
+    def apply(self, get: Callable[[Key], np.ndarray]) -> Named:
+        columns = Named()
+        columns.components = {}
         for key, names in self.sources.items():
             arrays = [get(name) for name in names]
             if len(arrays) == 1:
                 columns[key] = arrays[0]
             elif all(array.ndim <= 2 for array in arrays):
                 columns[key] = np.column_stack(arrays)
+                widths = (math.prod(array.shape[1:]) for array in arrays)
+                columns.components[str(key[0])] = list(zip(map(text_of, names), widths, strict=True))
             else:
                 columns.update(zip(((*key, leaf) for leaf in _leaf_names(names)), arrays, strict=True))
         return columns

@@ -6,7 +6,7 @@ A stream is a run of steps inside which episodes may interleave and continue; no
 next. A part is a few megabytes of a stream, decoded only when it is loaded, so that a resumed import can pass over it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
@@ -21,6 +21,8 @@ Key = tuple[str | int, ...]
 """A column's role, then the path to its leaf: ("obs", "camera"), ("extra", "action_logp"). An int indexes a Tuple."""
 
 Columns = dict[Key, np.ndarray]
+Components = Sequence[tuple[str, int]]
+"""The name and width of each of the file's columns that were joined into one vector."""
 
 REWARD: Key = ("reward",)
 EPISODE: Key = ("episode",)
@@ -59,6 +61,8 @@ class Steps:
     facts: dict[str, Facts]
     """By the text of the `episode` column."""
     left_out: list[str]
+    components: Mapping[str, Components]
+    """By role."""
     place: str = ""
     dense: bool = False
     """Whether a line or row of the file holds many steps, so that losing one may cost no other episode a step."""
@@ -68,7 +72,7 @@ class Steps:
 
     def take(self, rows: slice | np.ndarray) -> "Steps":
         columns = {key: column[rows] for key, column in self.columns.items()}
-        return Steps(self.file, columns, self.flags, self.facts, self.left_out, self.place, self.dense)
+        return Steps(self.file, columns, self.flags, self.facts, self.left_out, self.components, self.place, self.dense)
 
 
 @dataclass(slots=True)

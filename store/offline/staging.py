@@ -156,7 +156,9 @@ def _restored(columns: Columns) -> Columns:
 def _describe(record: Record) -> tuple[str, dict[str, Any]]:
     if not isinstance(record, Steps):
         return type(record).__name__, asdict(record)
-    values = {name: getattr(record, name) for name in ("file", "flags", "facts", "left_out", "place", "dense")}
+    values = {
+        name: getattr(record, name) for name in ("file", "flags", "facts", "left_out", "components", "place", "dense")
+    }
     return "Steps", values | {"columns": [(key, a.dtype.str, a.shape) for key, a in record.columns.items()]}
 
 

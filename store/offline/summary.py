@@ -69,6 +69,12 @@ class Findings:
                 "On a last step, the next observation is the following episode's first, or zeros, "
                 "so nothing bootstraps from it."
             ] = None
+        for role, casts in (("observation", assembler.observations), ("action", assembler.actions)):
+            if any(cast.by_position for cast in casts):
+                self._assumed[
+                    f"Each {role} is one vector, and was taken apart as RLlib lays it out: a Dict's keys in "
+                    "alphabetical order, and Discrete parts one-hot. Columns that are named after the keys settle it."
+                ] = None
         self._warnings |= dict.fromkeys([*_about_unused_columns(survey), *_about_spellings(survey)])
         used = {cast.source for cast in (*assembler.observations, *assembler.actions, *assembler.extras)}
         self._left_out |= survey.left_out

@@ -60,7 +60,10 @@ def test_a_loaders_workers_share_out_one_epoch(counting, workers, start):
 
 
 def test_priorities_are_refused_in_worker_processes(counting):
-    batches = iter(DataLoader(as_dataset(Sampler(counting([0]), Prioritized()), 1), batch_size=None, num_workers=1))
+    dataset = as_dataset(Sampler(counting([0]), Prioritized()), 1)
+    with pytest.raises(InvalidError, match="use num_workers=0"):
+        iter(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
+    batches = iter(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="fork"))
     with pytest.raises(InvalidError, match="use num_workers=0"):
         next(batches)
     batches._shutdown_workers()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import from_dtype
 
@@ -113,6 +113,7 @@ def test_codecs(path, codec):
 
 
 @settings(max_examples=400)
+@example(np.int64(-(2**63)), "float16")  # it overflows, and comes back as it was
 @given(st.sampled_from(TYPES).flatmap(lambda name: from_dtype(np.dtype(name))), st.sampled_from(TYPES))
 def test_a_cast_keeps_the_value_or_is_refused(value, name):
     with np.errstate(all="ignore"):

@@ -114,3 +114,8 @@ def test_amounts_as_people_type_them(cli, vectors, typed):
 @pytest.mark.parametrize("typed", ["0", "-5", "500.000", "1,5M", "5GB", "1e99", "many"])
 def test_a_doubtful_amount_is_refused(cli, vectors, typed):
     assert "500k" in cli("resize", vectors, "--capacity", typed, "--yes").err
+
+
+def test_a_tag_that_no_episode_has_draws_a_warning(cli, vectors):
+    assert "No episode has the tag rn." in cli("delete", vectors, "--where", 'tags.rn != "a"').err
+    assert "No episode" not in cli("episodes", vectors, "--where", 'tags.run != "a"').err

@@ -173,3 +173,12 @@ def test_ppo_recomputes_what_the_policy_did_without_dropout_or_batch_statistics(
         return nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
 
     assert train(small("ppo", CLOCK, steps=32), network=network).metrics["updates"] == 1
+
+
+def test_an_agent_refuses_what_is_not_one_observation():
+    train(small("dqn", "CartPole-v1", steps=1))
+    agent = load_agent("run")
+    for obs in (([0.0] * 4, {}), [0.0] * 3, [[0.0] * 4] * 5):
+        with pytest.raises(InvalidError, match=r"obs must .* shape \(4,\)"):
+            agent.act(obs)
+    assert agent.act([0.0] * 4) in (0, 1)

@@ -25,7 +25,7 @@ def train(
     config: Annotated[Path, typer.Argument(help="A YAML file of options.", show_default=False)],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Options that replace the file's, such as model.use_lstm=true."),
+        typer.Argument(metavar="KEY=VALUE", help="Options that replace the file's, such as model.use_lstm=true."),
     ] = None,
 ) -> None:
     """Start a run, or resume it if its run_dir holds one."""
@@ -41,7 +41,8 @@ def train(
     if result.trials:
         _print_trials(result)
         raise typer.Exit(any(trial.status == "diverged" for trial in result.trials))
-    score = "" if result.score is None else f", mean return {number(result.score)}"
+    of_what = "at the last evaluation" if "evaluation" in result.metrics else "in the latest episodes"
+    score = "" if result.score is None else f", mean return {number(result.score)} {of_what}"
     console.print(f"{text(result.run_dir)}: {result.status}, {count(result.steps, 'step')}{score}")
 
 

@@ -7,7 +7,8 @@ import torch
 from gymnasium import Space
 
 from replaystore.store.errors import StateError
-from replaystore.store.spaces import flatten, unflatten
+from replaystore.store.spaces import flatten, leaves, unflatten
+from replaystore.store.values import cast
 from replaystore.trainers.networks.policies import Exploration, Policy
 from replaystore.trainers.networks.trees import leaf_spaces
 
@@ -65,7 +66,7 @@ class Agent:
 
     def __init__(self, policy: Policy, space: Space, frame_stack: int | None) -> None:
         self.policy = policy
-        self._agents = Agents(policy, space, frame_stack, 1)
+        self._space, self._agents = space, Agents(policy, space, frame_stack, 1)
         self._begun = False
 
     def reset(self) -> None:
@@ -74,6 +75,8 @@ class Agent:
 
     def act(self, obs: Any) -> Any:
         """The best action, in the environment's units."""
+        for leaf, part in zip(leaves(self._space), flatten(self._space, obs, "obs"), strict=True):
+            cast(part, leaf.shape, np.dtype("float64"), "obs")
         (self._agents.observe if self._begun else self._agents.begin)(0, obs)
         self._begun = True
         return self._agents.act([0], None)[0]

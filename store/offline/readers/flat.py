@@ -160,7 +160,7 @@ def array_parts(
                 if key[0] == "obs":
                     columns["next_obs", *key[1:]] = final
             columns[LOST] = np.arange(start, stop) < length - 1  # a row after an end begins another episode
-        return make_steps(path, columns, more(columns, start, stop) if more else None, left_out)
+        return make_steps(path, columns, more(columns, start, stop) if more else None, left_out, columns.components)
 
     used = [arrays[name] for names in naming.sources.values() for name in names]
     return sliced(place, length, hdf5.row_bytes(used), size, read)

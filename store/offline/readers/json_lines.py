@@ -129,7 +129,8 @@ def _steps(path: Path, batches: Sequence[_Batch], options: ImportOptions) -> Ste
         columns[FIRST] = np.isin(np.arange(sum(needed[0])), np.cumsum([0, *needed[0][:-1]]))
     if batches[0].policy is not None:
         columns[POLICY] = np.full(len(found[naming.of("action")[0]]), batches[0].policy)
-    steps = make_steps(path, {key: column for key, column in columns.items() if not _is_unset(key, column)})
+    kept = {key: column for key, column in columns.items() if not _is_unset(key, column)}
+    steps = make_steps(path, kept, components=columns.components)
     steps.dense = len(steps) > len(batches)
     return steps
 

@@ -119,7 +119,7 @@ class _Dataset:
         columns = self.naming.apply(column)
         facts = {str(number): self._facts(number) for number in np.unique(numbers).tolist() if number in self.episodes}
         columns[EPISODE] = numbers
-        return [make_steps(self.root, columns, facts, self.left_out)]
+        return [make_steps(self.root, columns, facts, self.left_out, columns.components)]
 
     def _facts(self, number: int) -> Facts:
         tasks = [str(task) for task in self.episodes[number].get("tasks") or ()]

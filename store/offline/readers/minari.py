@@ -133,9 +133,12 @@ class _Dataset:
             following = Naming({("next_obs", *k[1:]): v for k, v in naming.sources.items() if k[0] == "obs"})
             columns |= following.apply(lambda name: found[name][1:])
             uneven = [key for key, column in columns.items() if key[0] == "extra" and len(column) < stop - start]
-            columns = {key: column for key, column in columns.items() if key not in uneven}
+            for key in uneven:
+                del columns[key]
             columns[EPISODE] = np.full(stop - start, number)
-            return make_steps(self.path, columns, {str(number): facts}, [str(key[1]) for key in uneven])
+            return make_steps(
+                self.path, columns, {str(number): facts}, [str(key[1]) for key in uneven], columns.components
+            )
 
         decoded = sum(math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves.values())
         return sliced(place, length, max(row_bytes, decoded), size, read)

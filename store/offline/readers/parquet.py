@@ -132,4 +132,4 @@ def _steps(path: Path, batch: Any, options: ImportOptions) -> list[Steps]:
     facts = {
         str(columns[EPISODE][row]): read_facts(note) for row, note in enumerate(notes) if note and EPISODE in columns
     }
-    return [make_steps(path, columns, facts)]
+    return [make_steps(path, columns, facts, components=columns.components)]

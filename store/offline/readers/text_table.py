@@ -17,7 +17,7 @@ from replaystore.store.offline.limits import MAX_VALUE_BYTES, MiB
 from replaystore.store.offline.naming import Naming, find_naming, text_of
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.parts import guarded, salvaging, span
-from replaystore.store.offline.protocol import LOST, Key, Part, Record, Steps, Stream
+from replaystore.store.offline.protocol import LOST, Columns, Key, Part, Record, Steps, Stream
 from replaystore.store.offline.readers.lines import blocks, check_is_text, open_text
 from replaystore.store.offline.values import irregular
 
@@ -206,14 +206,15 @@ def _steps(path: Path, header: _Header, table: Sequence[Any]) -> Steps:
             raise InvalidError(f"{text_of(name)} has no value")
         return numbers
 
-    columns = header.naming.apply(column)
+    named = header.naming.apply(column)
+    columns: Columns = named
     if blank.all():
         columns = {key: values for key, values in columns.items() if key[0] != "next_obs"}
     elif blank.any():
         columns[LOST] = blank
         for values in (values for key, values in columns.items() if key[0] == "next_obs"):
             values[blank] = values[~blank][0]
-    return make_steps(path, columns)
+    return make_steps(path, columns, components=named.components)
 
 
 def _labels(cells: Sequence[str], required: str | None) -> np.ndarray:
