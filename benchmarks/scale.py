@@ -44,6 +44,8 @@ def measure(path: Path, small: Path) -> dict[str, object]:
     found["first batch of kept priorities, ms"] = milliseconds(lambda: sample_and_update(prioritized(store))())
     works["prioritized + update, µs"] = sample_and_update(prioritized(store))
     for name, work in works.items():
+        for _ in uniform.sweep(4096):  # some machines drop pages that have been idle for a minute
+            pass
         found[name] = min(mean_microseconds(work, 0.5) for _ in range(5))
 
     step = stepping(store)
