@@ -20,12 +20,13 @@ def write_video(frames: Iterable[np.ndarray], path: Path, kind: str, fps: float,
     written = 0
     with path.open("wb") as file, av.open(file, "w", format=kind) as container:
         stream = container.add_stream("gif" if kind == "gif" else "libx264", rate=rate)
-        stream.pix_fmt = "pal8" if kind == "gif" else "yuv420p"
-        stream.options = {} if kind == "gif" else {"crf": "18", "preset": "veryfast"}
+        codec = stream.codec_context
+        codec.pix_fmt = "pal8" if kind == "gif" else "yuv420p"
+        codec.options = {} if kind == "gif" else {"crf": "18", "preset": "veryfast"}
         for picture in frames:
             frame = convert(av, picture)
             if not written:
-                stream.width, stream.height = frame.width, frame.height
+                codec.width, codec.height = frame.width, frame.height
             container.mux(stream.encode(frame))
             written += 1
             update(written)

@@ -203,12 +203,16 @@ def test_ctrl_c_never_leaves_the_lock_taken(path, no_periodic_sync, frames):
         other = Store(path)._log.commit_lock
         other.timeout = 10
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def step_until_interrupted():  # a call of its own, as Python 3.13.0 lets an interrupt in a loop skip `with`
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + rng.random()))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python swallows an interrupt in a finaliser
+                writer.step(0, value, 0, False, False)
+            time.sleep(0.2)  # the signal may still be on its way
+
         for _ in range(300):
             with contextlib.suppress(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + rng.random()))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python swallows an interrupt in a finaliser
-                    writer.step(0, value, 0, False, False)
-                time.sleep(0.2)  # the signal may still be on its way
+                step_until_interrupted()
             with other:
                 pass
         closing = threading.Thread(target=store.close)
