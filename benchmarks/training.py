@@ -225,8 +225,11 @@ def draw(panels: dict[str, list[str]], libraries: tuple[str, ...], groups: dict[
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+    panels = {title: names for title, names in panels.items() if groups[names[0], OURS]}
+    columns, rows = min(len(panels), 2), (len(panels) + 1) // 2
+    figure = Figure(figsize=(4.5 * columns, 2.8 * rows), layout="constrained")
+    for place, (title, names) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
         lines = [(name, library) for name in names for library in libraries if groups[name, library]]
         for colour, (name, library) in enumerate(lines):
             for index, result in enumerate(groups[name, library]):
