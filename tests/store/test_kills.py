@@ -51,7 +51,8 @@ class Scene:
                 act = prepare(store)
                 if acts:
                     act()
-                self.outcomes.append(everything(store))
+                with Store(self.path, readonly=True) as reader:  # the action may have closed the store
+                    self.outcomes.append(everything(reader))
         self.seen = []
 
     def reset(self):
