@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -22,6 +22,7 @@ from replaystore.store.layout import State
 from replaystore.store.log import Log
 from replaystore.store.mapping import Access, address_of
 from replaystore.store.notes import Note, encode_commit
+from replaystore.store.schema import Array
 from replaystore.store.view import View
 
 SYNC_SECONDS = 3.0
@@ -43,6 +44,13 @@ class Request(Protocol):
 
     def write_frames(self, root: Path) -> None:
         """Append the frames at their planned rows."""
+
+
+def _raw_row_arrays(chunks: Chunks) -> Iterator[tuple[int, Array]]:
+    """The arrays that each step writes a row of through a mapping, with their slots."""
+    for slot, array in enumerate(chunks.arrays):
+        if array.codec == "raw" and slot not in (at.EPISODES, at.NOTES):
+            yield slot, array
 
 
 class Appender:
@@ -179,10 +187,9 @@ class Appender:
         (then, old_head), now = self._pace or (time.monotonic(), head), time.monotonic()
         self._pace = now, head
         if new_head - old_head > _BRISK_ROWS * max((now - then) / SYNC_SECONDS, 1):
-            for slot, array in enumerate(self._chunks.arrays):
-                if array.codec == "raw" and slot not in (at.EPISODES, at.NOTES):
-                    for chunk in array.chunks(head, new_head):
-                        self._chunks.mapped(slot, chunk)[0].prefer_large_pages()
+            for slot, array in _raw_row_arrays(self._chunks):
+                for chunk in array.chunks(head, new_head):
+                    self._chunks.mapped(slot, chunk)[0].prefer_large_pages()
 
     def _use(self, chunks: Chunks) -> None:
         self._context[commit.TABLE_AT], self._chunks = address_of(chunks.table), chunks
@@ -242,11 +249,10 @@ class Appender:
     def _let_go_of_filled_chunks(self) -> None:
         """To flush a page that is mapped for writing, the system interrupts the writer, once for each page."""
         chunks, head = self._chunks, self.log.live.read().head
-        for slot, (array, mapped) in enumerate(zip(chunks.arrays, chunks.ranges, strict=True)):
-            if array.codec == "raw" and slot not in (at.EPISODES, at.NOTES):
-                first = max(mapped.start, self._let_go_at >> array.shift)
-                for chunk in range(first, min(mapped.stop, head >> array.shift)):
-                    chunks.mapped(slot, chunk)[0].let_go_of_pages()
+        for slot, array in _raw_row_arrays(chunks):
+            first = max(chunks.ranges[slot].start, self._let_go_at >> array.shift)
+            for chunk in range(first, min(chunks.ranges[slot].stop, head >> array.shift)):
+                chunks.mapped(slot, chunk)[0].let_go_of_pages()
         self._let_go_at = head
 
     def _release_evicted(self) -> None:

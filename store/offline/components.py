@@ -13,8 +13,11 @@ from replaystore.store.offline.protocol import Components, Key
 def places_by_name(components: Components, paths: Sequence[Key], place: str) -> list[np.ndarray] | None:
     """For each path, its entries of the vector. None if the names tell nothing, as obs_0 and obs_1 do not."""
     names = [plain(name) for name, _ in components]
+    stems = [re.sub(r"\d+", "", name) for name in names]
+    if len(set(stems)) < 2:
+        return None
     owners = [_owner(name, paths) for name in names]
-    if len({re.sub(r"\d+", "", name) for name in names}) < 2 or not any(owners):
+    if not any(owners):
         return None
     strays = [name for (name, _), owner in zip(components, owners, strict=True) if owner is None]
     lacking = [text_of(path) for path in paths if path not in owners]
@@ -28,7 +31,7 @@ def places_by_name(components: Components, paths: Sequence[Key], place: str) -> 
     places = []
     for path in paths:
         own = [k for k, owner in enumerate(owners) if owner == path]
-        if len({re.sub(r"\d+", "", names[k]) for k in own}) == 1:  # pos_10 comes after pos_9, wherever it stands
+        if len({stems[k] for k in own}) == 1:  # pos_10 comes after pos_9, wherever it stands
             own.sort(key=lambda k: [int(number) for number in re.findall(r"\d+", names[k])])
         places.append(np.concatenate([entries[k] for k in own]))
     return places
