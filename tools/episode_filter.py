@@ -42,23 +42,36 @@ _TOKEN = re.compile(
 )
 
 
-def parse_filter(text: str) -> Test:
-    """A test of an episode. Raises InvalidError, which says where in `text` the mistake is."""
-    return _Parser(text, "filter").whole_test()
+class Filter:
+    """A test of an episode. A mistake in `text` raises InvalidError, which says where it is."""
+
+    def __init__(self, text: str) -> None:
+        parser = _Parser(text, "filter")
+        self._test, self._tags = parser.whole_test(), parser.tags
+        self._unseen: dict[str, Reader] | None = None
+
+    def __call__(self, episode: "EpisodeInfo") -> bool:
+        if self._unseen != {}:
+            unseen = self._tags if self._unseen is None else self._unseen
+            self._unseen = {name: read for name, read in unseen.items() if read(episode) is None}
+        return self._test(episode)
+
+    def warn_of_unseen_tags(self) -> None:
+        """Name each tag that no episode so far has had, since a mistyped one passes every `!=`."""
+        for name in self._unseen or ():
+            logging.getLogger("replaystore").warning("No episode has the tag %s.", name)
 
 
 def select_episodes(text: str | None) -> Callable[[list["EpisodeInfo"]], list["EpisodeInfo"]]:
     """What an optional --where does to a list. Parsing comes first, so a mistake is refused before any work."""
     if text is None:
         return lambda episodes: episodes
-    parser = _Parser(text, "filter")
-    test = parser.whole_test()
+    accepts = Filter(text)
 
     def select(episodes: list["EpisodeInfo"]) -> list["EpisodeInfo"]:
-        for name, read in parser.tags.items():  # a mistyped one would pass every !=
-            if episodes and all(read(episode) is None for episode in episodes):
-                logging.getLogger("replaystore").warning("No episode has the tag %s.", name)
-        return list(filter(test, episodes))
+        chosen = list(filter(accepts, episodes))
+        accepts.warn_of_unseen_tags()
+        return chosen
 
     return select
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaystore.store.errors import InvalidError
-from replaystore.tools.episode_filter import parse_filter, sort_episodes
+from replaystore.tools.episode_filter import Filter, sort_episodes
 
 
 def episode(id, total_reward, ending, tags, seed=None):
@@ -56,7 +56,7 @@ EPISODES = [
     ],
 )
 def test_a_filter_picks_its_episodes(text, ids):
-    assert [each.id for each in filter(parse_filter(text), EPISODES)] == ids
+    assert [each.id for each in filter(Filter(text), EPISODES)] == ids
 
 
 @pytest.mark.parametrize(
@@ -84,11 +84,11 @@ def test_a_filter_picks_its_episodes(text, ids):
 )
 def test_a_mistake_is_named(text, message):
     with pytest.raises(InvalidError, match=message):
-        parse_filter(text)
+        Filter(text)
 
 
 def test_long_filters_need_no_recursion():
-    test = parse_filter("not " * 2000 + " or ".join(f"id == {id}" for id in range(4, 3000)))
+    test = Filter("not " * 2000 + " or ".join(f"id == {id}" for id in range(4, 3000)))
     assert [each.id for each in filter(test, EPISODES)] == [4]
 
 
@@ -106,13 +106,13 @@ expressions = st.recursive(
 
 @given(expressions)
 def test_logic_agrees_with_python(text):
-    assert list(map(parse_filter(text), EPISODES)) == [eval(text, {}, vars(each)) for each in EPISODES]
+    assert list(map(Filter(text), EPISODES)) == [eval(text, {}, vars(each)) for each in EPISODES]
 
 
 @given(st.lists(st.sampled_from([*"()[],<=\"'. 1-", "id", "tags", ".run", "not", "in", "and", "nan", "ending"])))
 def test_any_text_is_a_filter_or_a_refusal(pieces):
     try:
-        test = parse_filter(" ".join(pieces))
+        test = Filter(" ".join(pieces))
     except InvalidError:
         return
     assert all(isinstance(test(each), bool) for each in EPISODES)

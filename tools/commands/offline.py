@@ -11,6 +11,7 @@ import typer
 from replaystore.store.errors import InvalidError
 from replaystore.tools.amounts import parse_amount
 from replaystore.tools.commands.options import Json, Snapshot, Source, Where
+from replaystore.tools.episode_filter import Filter
 from replaystore.tools.terminal import console, count, error_console, print_json, progress, text
 from replaystore.tools.user_modules import find_modules_here
 
@@ -113,6 +114,16 @@ def _added(added: int, total: int, store: str) -> str:
     return f"Added {count(added, 'transition')} to {store}.{earlier}"
 
 
+@contextlib.contextmanager
+def _filter(where: str | None) -> Iterator[Filter | None]:
+    accepts = None if where is None else Filter(where)
+    try:
+        yield accepts
+    finally:
+        if accepts:
+            accepts.warn_of_unseen_tags()
+
+
 def export(
     source: Source,
     output: Annotated[str, typer.Argument(help="The file to write, or the folder for Minari.")],
@@ -127,12 +138,14 @@ def export(
 ) -> None:
     """Write episodes in another tool's format."""
     from replaystore.store.offline import exporting
-    from replaystore.tools.episode_filter import parse_filter
     from replaystore.tools.sources import open_for_reading
 
-    accepts = None if where is None else parse_filter(where)
     exporting.check_output(Path(output).expanduser(), format, overwrite)
-    with open_for_reading(source, snapshot) as store, progress(f"Writing {output}") as update:
+    with (
+        _filter(where) as accepts,
+        open_for_reading(source, snapshot) as store,
+        progress(f"Writing {output}") as update,
+    ):
         summary = exporting.export(store, output, format=format, where=accepts, overwrite=overwrite, progress=update)
     if as_json:
         print_json(asdict(summary))
@@ -157,14 +170,13 @@ def merge(
 ) -> None:
     """Copy episodes from several stores into one."""
     from replaystore.store import offline
-    from replaystore.tools.episode_filter import parse_filter
     from replaystore.tools.sources import open_for_reading
 
     *sources, target = paths
     if not sources:
         raise InvalidError("Name one or more stores to copy from, then the store to copy to.")
-    accepts, most = None if where is None else parse_filter(where), parse_amount("capacity", capacity)
-    with contextlib.ExitStack() as stack:
+    most = parse_amount("capacity", capacity)
+    with _filter(where) as accepts, contextlib.ExitStack() as stack:
         stores = [stack.enter_context(open_for_reading(source)) for source in sources]
         with progress(f"Merging into {target}") as update:
             summary = offline.merge(stores, target, where=accepts, capacity=most, progress=update)
