@@ -46,14 +46,8 @@ class Mix:
     have, source by source, and `batch["source"]` indexes `names`.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_keys",
-        "_lock",
-        "_owed",
-        "_samplers",
-        "_weights",
-    )  # so that `mix.beta = 1` is an error
+    # So that `mix.beta = 1` is an error.
+    __slots__ = ("__weakref__", "_keys", "_lock", "_owed", "_samplers", "_weights")
 
     def __init__(self, sources: Mapping[str, tuple[Sampler, float]]) -> None:
         if not isinstance(sources, Mapping) or not sources:

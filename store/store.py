@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import re
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +24,7 @@ from replaystore.store.files import FULL, disk_errors, folder_bytes
 from replaystore.store.layout import ROW_MASK, State
 from replaystore.store.log import Log
 from replaystore.store.metadata import CONTROL, derived_arrays, derived_names, read_schema
+from replaystore.store.paths import local_path
 from replaystore.store.values import encode_labels, plain_tags, whole_number
 from replaystore.store.view import View
 
@@ -38,14 +38,6 @@ _every_store: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 def _bound(value: int | None, label: str) -> int:
     return 0 if value is None else whole_number(value, label, most=ROW_MASK if label == "capacity" else 1 << 62)
-
-
-def _root(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise InvalidError(f"a store needs the path of a folder, not {path!r:.80}")
-    if isinstance(path, str) and re.match(r"\w+://", path):  # Zarr's users may expect these to work
-        raise InvalidError(f"{path} is a URL, and a store must be on a local file system; give the path of a folder")
-    return Path(path).expanduser().resolve()
 
 
 def _mismatch(bounds: Mapping[str, int], state: State) -> str | None:
@@ -80,7 +72,7 @@ class Store:
         codecs: Mapping[str, str] | None = None,
         readonly: bool = False,
     ) -> None:
-        root = _root(path)
+        root = local_path(path, "a store").expanduser().resolve()
         for name, given in {"extras": extras, "codecs": codecs}.items():
             if given is not None and not isinstance(given, Mapping):
                 raise InvalidError(f"{name} must be a dict by name, not {given!r:.80}")

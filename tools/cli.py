@@ -42,7 +42,9 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(command.__name__.removesuffix("_"), rich_help_panel=panel)(command)
+        # `train` is handed flags that it doesn't know, so that it can say how to write them as overrides.
+        settings = {"ignore_unknown_options": command is training.train}
+        app.command(command.__name__.removesuffix("_"), rich_help_panel=panel, context_settings=settings)(command)
 
 
 def _print_version(wanted: bool) -> None:

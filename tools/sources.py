@@ -1,26 +1,14 @@
 """Finding the store behind what the user named: a store, a run folder or an offline file."""
 
-import json
 import logging
 from collections.abc import Iterable
-from contextlib import ExitStack
 from difflib import get_close_matches
 from pathlib import Path
 
 from replaystore.store import Store
-from replaystore.store.errors import DamagedError, InvalidError, NotFoundError, UnknownError
-from replaystore.store.metadata import CONTROL
+from replaystore.store.errors import InvalidError, NotFoundError, UnknownError
+from replaystore.store.paths import is_run, is_store, near_miss, store_of_run
 from replaystore.tools.terminal import progress
-
-RUN_FILE = "run.json"
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / RUN_FILE).is_file()
-
-
-def _is_store(folder: Path) -> bool:
-    return (folder / CONTROL / "durable").is_file() or (folder / CONTROL / "live").is_file()
 
 
 def open_for_reading(source: str, snapshot: str | None = None) -> Store:
@@ -45,8 +33,8 @@ def open_for_editing(source: str) -> Store:
         return Store(path)
     if is_run(Path(source).expanduser()):
         raise NotFoundError(f"The run in {source} learns from its input alone, and has no store of its own to change.")
-    if not Path(source).expanduser().exists():
-        raise NotFoundError(f"{source} does not exist. Give the path of a store or a run folder.")
+    if not (path := Path(source).expanduser()).exists():
+        raise NotFoundError(f"{source} does not exist. Give the path of a store or a run folder.{near_miss(path)}")
     raise NotFoundError(f"{source} is not a store or a run folder. To change an offline file's data, import it first.")
 
 
@@ -55,12 +43,8 @@ def store_path(source: str) -> Path | None:
         raise InvalidError("The path is empty. Give a store, a run folder or an offline file.")
     path = Path(source).expanduser()
     if is_run(path):
-        try:
-            place = json.loads((path / RUN_FILE).read_bytes())["store"]
-            return None if place is None else path / place
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise DamagedError(f"{path / RUN_FILE} is damaged ({error!r}). Give the store's own path.") from error
-    if found := next(filter(_is_store, (path, path / "store")), None):
+        return store_of_run(path)
+    if found := next(filter(is_store, (path, path / "store")), None):
         return found
     # The offline reader would take a folder of stores for one data set, and copy them all into the cache.
     if inside := _stores_in(path, "*/") or _stores_in(path, "*/*/"):
@@ -69,23 +53,16 @@ def store_path(source: str) -> Path | None:
 
 
 def _stores_in(path: Path, pattern: str) -> list[str]:
-    return sorted(str(each) for each in path.glob(pattern) if is_run(each) or _is_store(each)) if path.is_dir() else []
+    return sorted(str(each) for each in path.glob(pattern) if is_run(each) or is_store(each)) if path.is_dir() else []
 
 
 def _first_input(folder: Path) -> Store:
-    """A run without a store stands for its first input, as the run itself reads it."""
-    from replaystore.trainers.run.folder import Record
-    from replaystore.trainers.run.sources import open_inputs
+    """A run without a store stands for its first input."""
+    from replaystore.trainers.run.sources import first_input
 
-    record = Record.load(folder)
-    name, share = next(iter(record.config.input.items()))
+    name, store = first_input(folder)
     logging.getLogger("replaystore").info("The run in %s has no store of its own. This is its input %s.", folder, name)
-    others = record.config.input.keys() - {name}
-    options = {key: value for key, value in record.config.input_config.items() if key not in others}
-    config = record.config.model_copy(update={"input": {name: share}, "input_config": options})
-    if not config.actions_in_input_normalized:  # the record lists every default, as if the user had typed it
-        config.model_fields_set.discard("actions_in_input_normalized")
-    return open_inputs(config, (record.observation_space, record.action_space), ExitStack())[name]
+    return store
 
 
 def _some(names: list[str], most: int) -> str:

@@ -12,9 +12,9 @@ from replaystore.store.errors import InvalidError
 from replaystore.store.files import disk_errors, sync_file, sync_folder
 from replaystore.store.offline.cache import reading
 from replaystore.store.offline.progress import Progress, counting, silent
-from replaystore.store.offline.sources import is_store
 from replaystore.store.offline.writers import flat, json_lines, minari, parquet
 from replaystore.store.offline.writers.episodes import Chosen, Episodes
+from replaystore.store.paths import is_store
 from replaystore.store.store import Store
 
 Where = Callable[[EpisodeInfo], bool]

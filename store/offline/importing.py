@@ -27,11 +27,12 @@ from replaystore.store.offline.protocol import DONE, GOES_ON, TERMINATED, TRUNCA
 from replaystore.store.offline.provenance import Provenance, short_digest
 from replaystore.store.offline.readers.store import step_bytes
 from replaystore.store.offline.scratch import clear, scratch_folder
-from replaystore.store.offline.sources import Source, store_of, target_of
+from replaystore.store.offline.sources import Source, target_of
 from replaystore.store.offline.space_json import space_leaves
 from replaystore.store.offline.staging import Stage
 from replaystore.store.offline.summary import Findings, ImportSummary, listed
 from replaystore.store.offline.survey import Survey, of_policy, survey_stream
+from replaystore.store.paths import store_of
 from replaystore.store.store import Store
 
 CONVERSION = 4

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replaystore.store.errors import InvalidError, NotFoundError
-from replaystore.store.metadata import CONTROL
 from replaystore.store.offline.archives import Unpacker
 from replaystore.store.offline.limits import MAX_ARCHIVE_DEPTH, MAX_DEPTH
-from replaystore.store.offline.metadata import natural, read_json
+from replaystore.store.offline.metadata import natural
 from replaystore.store.offline.options import ImportOptions
 from replaystore.store.offline.protocol import Damage
 from replaystore.store.offline.readers import text_table
+from replaystore.store.paths import near_miss, store_of
 from replaystore.store.store import Store
 
 _MAGIC = {
@@ -129,20 +129,6 @@ class Source:
         return "text" if not is_json and b"\0" not in head and text_table.has_header(path, self._options) else None
 
 
-def is_store(path: Path) -> bool:
-    return (path / CONTROL / "durable").is_file()
-
-
-def store_of(path: Path) -> Path | None:
-    """The store that a path is, or that a run folder writes to."""
-    if (path / "run.json").is_file() and not is_store(path):
-        try:
-            path = (path / read_json(path / "run.json")["store"]).resolve()
-        except (ValueError, LookupError, TypeError):  # another program's run.json, or a run without a store
-            return None
-    return path if is_store(path) else None
-
-
 def target_of(store: str | os.PathLike[str] | Store) -> Path:
     """Where an import or a merge writes, whether or not there is a store yet."""
     path = store.path if isinstance(store, Store) else Path(store).expanduser().resolve()
@@ -163,6 +149,7 @@ def _locate(name: str) -> list[Path]:
         return [(minari_folder() / name).resolve()]
     raise NotFoundError(
         f"{name!r} is no file or folder, matches none as a pattern, and is no Minari id under {minari_folder()}."
+        + near_miss(Path(expanded))
     )
 
 

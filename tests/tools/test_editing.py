@@ -119,3 +119,16 @@ def test_a_doubtful_amount_is_refused(cli, vectors, typed):
 def test_a_tag_that_no_episode_has_draws_a_warning(cli, vectors):
     assert "No episode has the tag rn." in cli("delete", vectors, "--where", 'tags.rn != "a"').err
     assert "No episode" not in cli("episodes", vectors, "--where", 'tags.run != "a"').err
+    for command, output in [("export", "out.npz"), ("merge", "merged")]:
+        target = vectors.with_name(output)
+        assert "No episode has the tag rn." in cli(command, vectors, target, "--where", 'tags.rn == "a"').err
+        outcome = cli(command, vectors, target.with_stem("other"), "--where", 'tags.run == "a"')
+        assert outcome.code == 0
+        assert "No episode" not in outcome.err
+
+
+def test_a_mistyped_path_is_offered_its_neighbour(cli, vectors):
+    typo = vectors.with_name("vector")
+    for command in [["info", typo], ["delete", typo, 0], ["evaluate", typo], ["train", typo]]:
+        assert f"Did you mean {vectors}?" in cli(*command).err
+    assert "Did you mean" not in cli("info", vectors.with_name("unlike")).err

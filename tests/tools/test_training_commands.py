@@ -35,6 +35,8 @@ def test_train_finishes_and_then_says_that_it_has(cli):
         ("env=null", "needs `env`"),
         ("env_config.colour=red", "env_config does not suit"),
         ("run_dir=my.yaml", "is a file"),
+        ("--run-dir=there", "as in run_dir=there"),
+        ("--steps", "as in steps=VALUE"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(cli, override, message):

@@ -31,6 +31,7 @@ def train(
     """Start a run, or resume it if its run_dir holds one."""
     from replaystore import trainers
 
+    _refuse_flags([str(config), *(overrides or ())])
     find_modules_here()
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -44,6 +45,14 @@ def train(
     of_what = "at the last evaluation" if "evaluation" in result.metrics else "in the latest episodes"
     score = "" if result.score is None else f", mean return {number(result.score)} {of_what}"
     console.print(f"{text(result.run_dir)}: {result.status}, {count(result.steps, 'step')}{score}")
+
+
+def _refuse_flags(words: list[str]) -> None:
+    for word, following in zip(words, [*words[1:], "VALUE"], strict=True):
+        if word.startswith("--"):
+            key, _, value = word[2:].partition("=")
+            override = f"{key.replace('-', '_')}={value or following}"
+            raise InvalidError(f"train has no flag --{key}. Options follow the file as KEY=VALUE, as in {override}.")
 
 
 def evaluate(

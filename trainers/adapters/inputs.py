@@ -14,19 +14,16 @@ from rich.progress import Progress
 from replaystore.store import InvalidError, Store
 from replaystore.store.offline import open_input
 from replaystore.store.offline.options import options_by_source, shared_options
-from replaystore.store.offline.sources import store_of
+from replaystore.store.paths import local_path, store_of
 from replaystore.store.values import real_number
-
-OWN_STEPS = "sampler"
+from replaystore.trainers.config.options import OWN_STEPS
 
 
 def absolute(path: Any, label: str) -> str:
     """Saved buffers and checkpoints are loaded from other working folders."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InvalidError(f"{label} must be the path of a folder or file, such as 'replay.zarr', not {path!r:.80}")
-    if "://" in str(path):
-        raise InvalidError(f"{label} is the URL {path}, but must be on a local file system")
-    return str(Path(path).expanduser().absolute())
+    if path == "":
+        raise InvalidError(f"{label} is empty; give a path, such as 'replay.zarr'")
+    return str(local_path(path, label).expanduser().absolute())
 
 
 def _source(name: Any) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from replaystore.store.errors import InvalidError, NotFoundError
+from replaystore.store.paths import near_miss
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -74,7 +75,7 @@ def read_file(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
-        raise NotFoundError(f"There is no configuration file {path}.") from None
+        raise NotFoundError(f"There is no configuration file {path}.{near_miss(path)}") from None
     except IsADirectoryError:
         raise InvalidError(f"{path} is a folder. Give a YAML file; a run resumes from the one it began with.") from None
     if len(text) > MAX_BYTES:

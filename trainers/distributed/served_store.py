@@ -12,6 +12,7 @@ from gymnasium import Space
 
 from replaystore.store.episodes import Episode, EpisodeList
 from replaystore.store.errors import InvalidError
+from replaystore.store.paths import local_path
 from replaystore.store.schema import Schema
 from replaystore.store.values import whole_number
 from replaystore.store.writer import Tags
@@ -23,13 +24,12 @@ from replaystore.trainers.distributed.writers import ServedVectorWriter, ServedW
 
 def _for_server(path: Any, node: str | None) -> str:
     """The server has another working folder, and on another node another home."""
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path) or "://" in str(path):
-        raise InvalidError(f"a served store needs the path of a folder on its node, not {path!r:.80}")
+    folder = local_path(path, "a served store")
     if node is None:
-        return str(Path(path).expanduser().resolve())
-    if not str(Path(path)).startswith(("/", "~")):
+        return str(folder.expanduser().resolve())
+    if not str(folder).startswith(("/", "~")):
         raise InvalidError(f"{path} is a path on the node {node}, so it must be absolute or start with ~")
-    return str(Path(path))
+    return str(folder)
 
 
 class ServedStore:

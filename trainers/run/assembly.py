@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from replaystore.store import Store
 from replaystore.store.errors import InvalidError, ReplayStoreError
+from replaystore.store.paths import is_run
 from replaystore.store.spaces import same_space
 from replaystore.trainers.algorithms.catalogue import LEARNERS
 from replaystore.trainers.algorithms.learner import Hooks, Learner
@@ -30,7 +31,7 @@ from replaystore.trainers.networks.devices import keep_freed_memory, place
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
 from replaystore.trainers.run.checkpoints import Checkpoints, restore_policy
 from replaystore.trainers.run.context import Run
-from replaystore.trainers.run.folder import LOG, RECORD, Record, claim
+from replaystore.trainers.run.folder import LOG, Record, claim
 from replaystore.trainers.run.fresh import FreshSteps
 from replaystore.trainers.run.loop import Callback, Feed, Loop, seed_everything
 from replaystore.trainers.run.metrics import Metrics, reason_to_finish
@@ -85,7 +86,7 @@ def train_one(config: Config, code: UserCode) -> Result:
     make_env = EnvMaker.of(config, code.env)
     env_spaces = make_env.spaces() if make_env else None
     with StopSignals() as signals, closing(claim(folder)), _logging_to(folder / LOG), ExitStack() as stack:
-        record = Record.load(folder) if (folder / RECORD).exists() else None
+        record = Record.load(folder) if is_run(folder) else None
         if record:
             record.refuse_changes(config, code.given)
         checkpoint = Checkpoints(folder).newest(set_aside=True)

@@ -14,13 +14,14 @@ from replaystore.store import spaces
 from replaystore.store.errors import BusyError, DamagedError, InvalidError, NotFoundError
 from replaystore.store.files import disk_errors, write_atomically
 from replaystore.store.locks import FileLock
+from replaystore.store.paths import RUN_FILE, is_run, near_miss
 from replaystore.trainers.config.mistakes import fields_of
 from replaystore.trainers.config.options import Config
 from replaystore.trainers.config.reader import validate
 from replaystore.trainers.config.values import FIXED
 
 VERSION = 1
-RECORD, POLICY, METRICS, LOG, CHECKPOINTS = "run.json", "policy.pt", "metrics.jsonl", "train.log", "checkpoints"
+POLICY, METRICS, LOG, CHECKPOINTS = "policy.pt", "metrics.jsonl", "train.log", "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,11 @@ class Record:
             "observation_space": spaces.to_json(self.observation_space),
             "action_space": spaces.to_json(self.action_space),
         }
-        write_atomically(folder / RECORD, json.dumps(entry, indent=1).encode())
+        write_atomically(folder / RUN_FILE, json.dumps(entry, indent=1).encode())
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        path = folder / RECORD
+        path = folder / RUN_FILE
         try:
             entry = json.loads(path.read_bytes())
             if entry["version"] > VERSION:
@@ -66,9 +67,10 @@ class Record:
             config, store = validate(entry["config"]), entry["store"]
             return cls(entry["id"], config, observations, actions, store, entry["store_uuid"], entry["code"])
         except (FileNotFoundError, NotADirectoryError):
-            trials = sorted(path.parent.name for path in folder.glob(f"*/{RECORD}"))
+            trials = sorted(path.parent.name for path in folder.glob(f"*/{RUN_FILE}"))
             hint = f"Name one of the runs in it, such as {trials[0]}." if trials else "Give a run's run_dir."
-            raise NotFoundError(f"{folder} holds no run: it has no {RECORD}. {hint}") from None
+            hint += "" if folder.exists() else near_miss(folder)
+            raise NotFoundError(f"{folder} holds no run: it has no {RUN_FILE}. {hint}") from None
         except InvalidError as error:
             raise InvalidError(f"Cannot use {path}: {error}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -122,8 +124,8 @@ def claim(folder: Path) -> FileLock:
     if folder.exists() and not folder.is_dir():
         raise InvalidError(f"run_dir: {folder} is a file. Name a folder.")
     taken = [name for name in (POLICY, METRICS, CHECKPOINTS, "zarr.json") if (folder / name).exists()]
-    if taken and not (folder / RECORD).exists():
-        raise InvalidError(f"run_dir: {folder} has a {taken[0]} but no {RECORD}, so it is not a run's. Name another.")
+    if taken and not is_run(folder):
+        raise InvalidError(f"run_dir: {folder} has a {taken[0]} but no {RUN_FILE}, so it is not a run's. Name another.")
     lock = FileLock(folder / "lock")
     with disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,12 +11,12 @@ from gymnasium import Space, spaces
 
 from replaystore.store import Store
 from replaystore.store.errors import InvalidError, NotFoundError
-from replaystore.store.metadata import CONTROL
+from replaystore.store.paths import store_of
 from replaystore.trainers.config.mistakes import suggestion
 from replaystore.trainers.config.options import OWN_STEPS, Config
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import STATE
-from replaystore.trainers.run.folder import RECORD, Record
+from replaystore.trainers.run.folder import Record
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,24 @@ def open_inputs(config: Config, wanted: tuple[Space, Space] | None, stack: ExitS
     return stores
 
 
+def first_input(folder: Path) -> tuple[str, Store]:
+    """The name and the store of a run's first input, as the run itself reads it."""
+    record = Record.load(folder)
+    name, share = next(iter(record.config.input.items()))
+    others = record.config.input.keys() - {name}
+    options = {key: value for key, value in record.config.input_config.items() if key not in others}
+    config = record.config.model_copy(update={"input": {name: share}, "input_config": options})
+    if not config.actions_in_input_normalized:  # the record lists every default, as if the user had typed it
+        config.model_fields_set.discard("actions_in_input_normalized")
+    return name, open_inputs(config, (record.observation_space, record.action_space), ExitStack())[name]
+
+
 def _import_options(config: Config, source: str) -> dict[str, Any]:
     """A store knows its units and its endings, whatever must be said about the files that it is mixed with."""
     from replaystore.store.offline.options import options_by_source, shared_options
 
-    own, path = options_by_source(config.input_config, config.input)[source], Path(source)
-    if (path / RECORD).exists() or (path / CONTROL).is_dir():
+    own = options_by_source(config.input_config, config.input)[source]
+    if store_of(Path(source)):
         if config.actions_in_input_normalized and "actions_normalized" not in own:
             force = f"input_config: {{{source}: {{actions_normalized: true}}}}"
             log.info(f"{source} is a store, so its actions are taken as they are. To scale them too, set {force}.")
