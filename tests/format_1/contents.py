@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 OBSERVATIONS = Dict(
@@ -43,10 +44,24 @@ def to_go(episode):
     return np.cumsum(episode.rewards[::-1])[::-1]
 
 
+ROLLED_OBSERVATIONS = Dict({"plain": Discrete(10_000), "packed": Box(0, 10_000, (2,), np.int16)})
+ROLLED_EPISODES = 700
+
+
+def rolled_observation(episode, t):
+    return {"packed": np.int16([episode, t]), "plain": 10 * episode + t}
+
+
 class Walk(gymnasium.Env):
     """Eighths and small whole numbers only, so that every machine replays an episode alike."""
 
-    observation_space = Dict({"place": Box(-99, 99, (2,), np.float32), "view": Box(0, 255, (8, 8, 1), np.uint8)})
+    observation_space = Dict(
+        {
+            "place": Box(-99, 99, (2,), np.float32),
+            "side": Discrete(3, start=-1),
+            "view": Box(0, 255, (8, 8, 2), np.uint8),
+        }
+    )
 
     def __init__(self, continuous=False):
         self.action_space = Box(-1, 1, (1,), np.float32) if continuous else Discrete(2)
@@ -61,13 +76,14 @@ class Walk(gymnasium.Env):
         return self._observe(), float(self.place > 4), False, self.t == 11, {}
 
     def _observe(self):
-        return {"place": np.float32([self.place, self.t]), "view": np.full((8, 8, 1), self.t, np.uint8)}
+        view = np.arange(128).reshape(8, 8, 2) * (7 + self.t) % 256
+        return {"place": np.float32([self.place, self.t]), "side": self.t % 3 - 1, "view": view.astype(np.uint8)}
 
 
 gymnasium.register("Walk-v0", Walk)
 
 STOPPED_AT = 48
-_MODEL = {"fcnet_hiddens": [4], "conv_filters": [[2, 4, 4]]}
+_MODEL = {"fcnet_hiddens": [4], "head_fcnet_hiddens": [3], "conv_filters": [[4, 4, 4]], "fcnet_activation": "elu"}
 _BOTH = {"env": f"{__name__}:Walk-v0", "steps": 96, "train_batch_size": 16, "min_sample_timesteps_per_iteration": 16}
 _REPLAY = _BOTH | {"model": _MODEL, "num_steps_sampled_before_learning_starts": 16}
 RUNS = {
@@ -85,3 +101,33 @@ RUNS = {
     | {"input": {"demos": 0.5, "sampler": 0.5}, "replay_buffer_config": {"capacity": 200, "prioritized_replay": True}},
     "bc": _REPLAY | {"input": "demos"},
 }
+FINISHED = (
+    _BOTH
+    | {"algorithm": "ppo", "run_dir": "finished", "steps": 32, "env_config": {"continuous": True}, "num_epochs": 1}
+    | {"model": _MODEL | {"vf_share_layers": True}, "replay_buffer_config": {"path": "elsewhere", "capacity": 200}}
+)
+
+
+class Pull(torch.nn.Module):
+    """A loss with a parameter of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.level = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, batch, run):
+        return (self.level - 1).square()
+
+
+@torch.no_grad()
+def computed_by(name, policy):
+    """What a run's policy makes of the first observations of an episode."""
+    env = Walk(continuous=name in ("sac", "finished"))
+    seen = [env.reset(seed=3)[0], *(env.step(1)[0] for _ in range(3))]
+    obs = {key: torch.as_tensor(np.array([each[key] for each in seen])) for key in seen[0]}
+    if name == "dqn":
+        return policy({key: frames.unflatten(0, (2, 2)) for key, frames in obs.items()}).tolist()
+    if name == "ppo":
+        return policy(obs, torch.linspace(-1, 1, 6)[None]).tolist()
+    actions = torch.full((4, 1), 0.5) if isinstance(env.action_space, Box) else torch.ones(4, dtype=torch.long)
+    return torch.column_stack([policy(obs), policy.log_prob(obs, actions)]).tolist()

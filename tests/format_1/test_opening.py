@@ -1,18 +1,34 @@
 """Stores and run folders of format version 1, as the first release wrote them, open whole and go on."""
 
+import json
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 
 from replaystore.sampler import Prioritized, Sampler
-from replaystore.store import Store
+from replaystore.store import InvalidError, Store
 from replaystore.store.offline import import_source
 from replaystore.store.verify import verify
-from replaystore.trainers import evaluate, train
-from tests.format_1.contents import ACTIONS, EXTRAS, OBSERVATIONS, RUNS, STOPPED_AT, action, extras, observation, reward
+from replaystore.trainers import evaluate, load_agent, train
+from tests.format_1.contents import (
+    ACTIONS,
+    EXTRAS,
+    FINISHED,
+    OBSERVATIONS,
+    RUNS,
+    STOPPED_AT,
+    Pull,
+    action,
+    computed_by,
+    extras,
+    observation,
+    reward,
+    rolled_observation,
+)
 from tests.trainers.runs import episodes_of, lines_of, weights_of
 
 AGENT = {"agent": "é", "nested": {"a": [1, 2.5, None]}, "success": True}
@@ -104,9 +120,97 @@ def test_the_store_is_sampled_and_written_further(name):
     assert not verify(Path("store")).problems
 
 
+def test_a_store_that_has_evicted_chunks_opens_whole():
+    assert not verify(Path("rolled")).problems
+    assert not any(Path("rolled", name).exists() for name in ("index/c.0.0", "episodes/c.0.0", "notes/c.0"))
+    with Store("rolled") as store:
+        listed = [(e.id, e.first_step, e.length, e.ending, e.group, e.tags) for e in store.episodes()]
+        assert listed == [
+            (id, 2 * (id == 599), 4, "interrupted" if id == 699 else "terminated", id // 2, {"n": id})
+            for id in range(599, 700)
+        ]
+        places = [(id, t) for id in range(599, 700) for t in range(4)][2:]
+        batch = Sampler(store).all()
+        for k, (id, t) in enumerate(places):
+            expected = rolled_observation(id, t), t, reward(id, t), rolled_observation(id, t + 1)
+            found = row((batch["obs"], batch["action"], batch["reward"], batch["next_obs"]), k)
+            np.testing.assert_equal(found, (*expected[:2], np.float32(expected[2]), expected[3]))
+        assert store.priorities("wrapped")["priority"] == pytest.approx([1 + t for _, t in places])
+
+        batch = Sampler(store, Prioritized("wrapped", alpha=0.5, beta=1), derived={"to_go": None}, seed=0).sample(500)
+        drawn = zip(batch["episode_id"].tolist(), batch["t"].tolist(), strict=True)
+        assert batch["to_go"] == pytest.approx([sum(reward(id, k) for k in range(t, 4)) for id, t in drawn])
+        assert batch["weight"] == pytest.approx((1 + batch["t"]) ** -0.5)
+
+
 def test_an_imported_store_remembers_its_source():
     assert import_source("file.npz", "imported").added == 0
     assert [episode.rewards.tolist() for episode in episodes_of("imported")] == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("name", [*RUNS, "finished"])
+def test_a_policy_computes_what_it_did(name):
+    expected = json.loads(Path("computed.json").read_text())[name]
+    np.testing.assert_allclose(computed_by(name, load_agent(name).policy), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("image", "shapes"),
+    [((84, 84), [(32, 1, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3)]), ((3, 35, 35), [(16, 3, 3, 3), (32, 16, 3, 3)])],
+)
+def test_the_default_convolutions_keep_their_shapes(image, shapes):
+    """Their weights are too large for the archive."""
+    with Store("images", Box(0, 255, image, np.uint8), Discrete(2)) as store:
+        store.append_episode(np.zeros((2, *image), np.uint8), [0], [0.0])
+    train({"algorithm": "bc", "input": "images", "run_dir": "run", "steps": 1, "train_batch_size": 1})
+    weights = weights_of("run")
+    assert [weights[f"trunk.encoder.parts.0.layers.{k}.weight"].shape for k in range(len(shapes))] == shapes
+    assert weights["trunk.layers.0.weight"].shape == (256, {3: 64 * 7 * 7, 2: 32 * 16 * 16}[len(shapes)])
+
+
+def newest_checkpoint(name):
+    return max(Path(name, "checkpoints").glob("*.pt"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_all_that_a_checkpoint_holds_is_taken_up(name):
+    old = torch.load(newest_checkpoint(name), weights_only=True)
+    train(f"{name}.yaml", monitor=lambda run: run.stop())  # after one move, which ends an iteration
+    new = torch.load(newest_checkpoint(name), weights_only=True)
+    assert new["metrics"]["counts"]["training_iteration"] == old["metrics"]["counts"]["training_iteration"] + 1
+    np.testing.assert_equal(*({key: plain(state[key]) for key in old if key != "metrics"} for state in (new, old)))
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+def test_a_finished_run_says_so_and_goes_on_with_what_it_kept():
+    expected, pull, mine, levels = json.loads(Path("computed.json").read_text()), Pull(), torch.nn.Linear(1, 1), []
+    assert train(FINISHED, loss=Pull()).status == "already finished"
+
+    def note(run):
+        run.keep("mine", mine)
+        levels.append(pull.level.item())
+
+    assert train(FINISHED, ["steps=48"], loss=pull, monitor=note).metrics["updates"] == 3
+    assert (levels[0], mine.bias.item()) == (expected["level"], expected["mine"])
+    assert levels[0] < levels[-1]
+    assert sum(episode.length for episode in episodes_of("elsewhere")) == 48
+
+
+def test_a_run_of_a_later_format_is_refused_and_left_alone():
+    record, checkpoint = Path("sac/run.json"), newest_checkpoint("dqn")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 1000}))
+    torch.save(torch.load(checkpoint, weights_only=True) | {"version": 1000}, checkpoint)
+    for name in ("sac", "dqn"):
+        with pytest.raises(InvalidError, match="has format 1000, from a newer replaystore"):
+            train(f"{name}.yaml")
+    assert checkpoint == newest_checkpoint("dqn")
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -119,7 +223,7 @@ def test_a_run_resumes(name):
         if not first:
             first.update(updates=run.updates, weights={key: w.clone() for key, w in run.policy.state_dict().items()})
 
-    result = train(f"{name}.yaml", progress=note_the_first_move)
+    result = train(f"{name}.yaml", monitor=note_the_first_move)
     assert (result.status, result.steps) == ("finished", 96)
     assert first["weights"].keys() == weights.keys()
     assert all(torch.equal(first["weights"][key], weights[key]) for key in weights)

@@ -13,22 +13,30 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
+from gymnasium.spaces import Discrete
 
 from replaystore.sampler import Prioritized, Sampler
 from replaystore.store import Store
 from replaystore.store.offline import import_source
-from replaystore.trainers import train
+from replaystore.trainers import load_agent, train
 from tests.format_1.contents import (
     ACTIONS,
     CODECS,
     EXTRAS,
+    FINISHED,
     OBSERVATIONS,
+    ROLLED_EPISODES,
+    ROLLED_OBSERVATIONS,
     RUNS,
     STOPPED_AT,
+    Pull,
     action,
+    computed_by,
     extras,
     observation,
     reward,
+    rolled_observation,
     to_go,
 )
 from tests.store.processes import Child
@@ -85,6 +93,33 @@ def second_life():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def write_rolled():
+    """Long enough that every array has lost chunks, the held rows lie in two, and the priorities' ring has wrapped."""
+    with Store("rolled", ROLLED_OBSERVATIONS, Discrete(4), capacity=402, codecs={"obs.packed": "lz4"}) as store:
+        with store.writer() as writer:
+            for episode in range(ROLLED_EPISODES):
+                writer.reset(rolled_observation(episode, 0), group=episode // 2, tags={"n": episode})
+                for t in range(4):
+                    writer.step(t, rolled_observation(episode, t + 1), reward(episode, t), False, False)
+                if episode < ROLLED_EPISODES - 1:
+                    writer.end("terminated")
+        Sampler(store, derived={"to_go": to_go}).all()
+        prioritize(store, "wrapped").close()
+
+
+def write_runs():
+    record("demos", RUNS["bc"]["env"], 30)
+    for name, options in RUNS.items():
+        config = {"algorithm": name, "run_dir": name, **options}
+        Path(f"{name}.yaml").write_text(json.dumps(config))
+        train(config, callbacks=lambda run: run.stop() if run.steps >= STOPPED_AT else None)
+
+    pull, mine = Pull(), torch.nn.Linear(1, 1)
+    train(FINISHED, loss=pull, callbacks=lambda run: run.keep("mine", mine))
+    computed = {name: computed_by(name, load_agent(name).policy) for name in [*RUNS, "finished"]}
+    Path("computed.json").write_text(json.dumps(computed | {"level": pull.level.item(), "mine": mine.bias.item()}))
+
+
 def write_everything():
     for life in (first_life, second_life):
         with Child(life) as child:
@@ -94,12 +129,8 @@ def write_everything():
     flat = {"observations": steps, "next_observations": steps + 1, "actions": -steps, "rewards": steps[:, 0]}
     np.savez("file.npz", **flat, terminals=steps[:, 0] == 2, timeouts=steps[:, 0] == 5)
     import_source("file.npz", "imported")
-
-    record("demos", RUNS["bc"]["env"], 30)
-    for name, options in RUNS.items():
-        config = {"algorithm": name, "run_dir": name, **options}
-        Path(f"{name}.yaml").write_text(json.dumps(config))
-        train(config, callbacks=lambda run: run.stop() if run.steps >= STOPPED_AT else None)
+    write_rolled()
+    write_runs()
 
 
 if __name__ == "__main__":
