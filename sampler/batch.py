@@ -81,9 +81,10 @@ class Batch(dict[str, Any]):
         batch._unlisted = {"window": windows, **batch._unlisted}
         return batch
 
-    def minibatches(self, size: int, seed: int | np.random.Generator | None = None) -> Iterator["Batch"]:
-        """Every row once, shuffled, `size` at a time. After `split`, the rows are chunks."""
-        size, order = whole_number(size, "size"), np.random.default_rng(seed).permutation(len(find(self, "id")))
+    def minibatches(self, batch_size: int, seed: int | np.random.Generator | None = None) -> Iterator["Batch"]:
+        """Every row once, shuffled, `batch_size` at a time. After `split`, the rows are chunks."""
+        size = whole_number(batch_size, "batch_size")
+        order = np.random.default_rng(seed).permutation(len(find(self, "id")))
         return (self._rows(order[start : start + size]) for start in range(0, len(order), size))
 
     def _rows(self, rows: np.ndarray) -> "Batch":

@@ -12,7 +12,7 @@ from replaystore.store.errors import (
     ReadOnlyError,
     ReplayStoreError,
     StateError,
-    UnknownError,
+    UnknownKeyError,
 )
 from replaystore.store.record import Record
 from replaystore.store.store import Store
@@ -32,5 +32,5 @@ __all__ = [
     "ReplayStoreError",
     "StateError",
     "Store",
-    "UnknownError",
+    "UnknownKeyError",
 ]

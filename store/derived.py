@@ -19,7 +19,7 @@ from replaystore.store import metadata
 from replaystore.store.checksums import LOW, add_bytes, add_word
 from replaystore.store.chunks import Chunks, address_table, allocate, is_whole
 from replaystore.store.episodes import Episode
-from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownError
+from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownKeyError
 from replaystore.store.files import disk_errors, sync_folder
 from replaystore.store.links import previous_row
 from replaystore.store.locks import FileLock
@@ -91,7 +91,7 @@ class DerivedColumn:
         self._users = _users(log, name)
         with disk_errors(log.root):
             if (not log.readonly or self._users.path.exists()) and not self._users.acquire(COMMIT_TIMEOUT, shared=True):
-                raise BusyError(f"the derived column {name!r} of {log.root} is being dropped; try again")
+                raise BusyError(f"the derived column {name!r} of {log.root} is being deleted; try again")
         self._find()
 
     def _find(self) -> None:
@@ -166,7 +166,7 @@ class DerivedColumn:
         if values.dtype.kind == "f" != array.dtype.kind and (values % 1).any():
             raise InvalidError(
                 f"derived[{self.name!r}] gave fractions for episode {episode.id}, but {array.dtype} at first; always "
-                f"return floats, and call store.drop_derived({self.name!r})"
+                f"return floats, and call store.delete_derived({self.name!r})"
             )
         values = cast(values, (len(rows), *array.shape), array.dtype, f"derived[{self.name!r}] of episode {episode.id}")
         with self._turn():
@@ -186,7 +186,7 @@ class DerivedColumn:
             logger.warning(
                 f"derived[{self.name!r}] now gives other values for episode {episode.id} than {self._log.root} has, "
                 "and those stay in use. If the function has changed, give it a new name, or call "
-                f"store.drop_derived({self.name!r})."
+                f"store.delete_derived({self.name!r})."
             )
 
     def _per_step(self, result: Any, episode: Episode) -> np.ndarray:
@@ -238,10 +238,10 @@ def _remove(log: Log, folder: Path) -> None:
         shutil.rmtree(spare)
 
 
-def drop(log: Log, name: str) -> None:
+def delete(log: Log, name: str) -> None:
     folders = _folders(log.root, name)
     if not any(folder.exists() for folder in folders):
-        raise UnknownError(f"{log.root} has no derived column {name!r}; it has {metadata.derived_names(log.root)}")
+        raise UnknownKeyError(f"{log.root} has no derived column {name!r}; it has {metadata.derived_names(log.root)}")
     with contextlib.closing(_users(log, name)) as users, disk_errors(log.root):
         if not users.acquire(0.2):
             raise BusyError(f"a live sampler uses the derived column {name!r} of {log.root}; close it first")

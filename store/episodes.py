@@ -10,7 +10,7 @@ import numpy as np
 from replaystore.store import layout as at
 from replaystore.store import liveness
 from replaystore.store.display import EPISODES_AT_EACH_END, episodes_html, outline
-from replaystore.store.errors import UnknownError, import_extra
+from replaystore.store.errors import UnknownKeyError, import_extra
 from replaystore.store.metadata import CONTROL
 from replaystore.store.schema import Schema
 from replaystore.store.spaces import unflatten
@@ -180,10 +180,10 @@ def summarise(view: View, ids: Iterable[int]) -> Summary:
     wanted = list(ids)
     for id in wanted:
         if isinstance(id, bool) or not isinstance(id, int | np.integer) or not 0 <= id < view.state.episode_head:
-            raise UnknownError(f"{view.chunks.root} has no episode {id!r:.80}; episodes() lists those that it has")
+            raise UnknownKeyError(f"{view.chunks.root} has no episode {id!r:.80}; episodes() lists those that it has")
     summary = Summary(view, np.unique(np.array(wanted, np.int64)))
     if gone := set(wanted) - set(summary.ids.tolist()):
-        raise UnknownError(f"episode {min(gone)} of {view.chunks.root} has been evicted or deleted")
+        raise UnknownKeyError(f"episode {min(gone)} of {view.chunks.root} has been evicted or deleted")
     return summary
 
 

@@ -16,7 +16,7 @@ class NotFoundError(ReplayStoreError, FileNotFoundError):
     """A path holds no store, run or offline file."""
 
 
-class UnknownError(ReplayStoreError, KeyError):
+class UnknownKeyError(ReplayStoreError, KeyError):
     """The store has no episode, snapshot, column or priority set of that id or name."""
 
     def __str__(self) -> str:

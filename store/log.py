@@ -178,7 +178,7 @@ class Log:
             except DamagedError:
                 self.check_in_place()
                 if self._snapshot and not snapshots.path_of(self.control, self._snapshot).exists():
-                    raise StateError(f"the snapshot {self._snapshot!r} of {self.root} has been dropped") from None
+                    raise StateError(f"the snapshot {self._snapshot!r} of {self.root} has been deleted") from None
                 if self.view().chunks is view.chunks:
                     raise
 

@@ -167,7 +167,7 @@ def read_array(folder: Path) -> Array:
         if array.dtype.kind not in "biuf" or min(rows, *shape, 1) < 1 or rows != 1 << array.shift:
             raise ValueError("impossible type or chunk shape")
     except (KeyError, TypeError, ValueError) as error:
-        raise DamagedError(f"{folder / METADATA} is damaged ({error!r}); drop the column and derive it again") from None
+        raise DamagedError(f"{folder / METADATA} is damaged ({error!r}); delete it and derive it again") from None
     return array
 
 

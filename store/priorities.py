@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from replaystore.store import layout as at
-from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownError
+from replaystore.store.errors import BusyError, DamagedError, InvalidError, UnknownKeyError
 from replaystore.store.files import disk_errors, flush, replacing, sync_file, sync_folder, write_at
 from replaystore.store.locks import FileLock
 from replaystore.store.mapping import Access, Mapping
@@ -57,7 +57,7 @@ def names(control: Path) -> list[str]:
 
 def _existing(control: Path, name: str) -> Path:
     if not (path := path_of(control, name)).exists():
-        raise UnknownError(f"{control.parent} has no priority set {name!r}; it has {names(control)}")
+        raise UnknownKeyError(f"{control.parent} has no priority set {name!r}; it has {names(control)}")
     return path
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from replaystore.store.control import is_possible
-from replaystore.store.errors import DamagedError, UnknownError
+from replaystore.store.errors import DamagedError, UnknownKeyError
 from replaystore.store.files import disk_errors, sync_folder, write_atomically
 from replaystore.store.layout import State
 from replaystore.store.metadata import read_json
@@ -23,7 +23,7 @@ def names(control: Path) -> list[str]:
 
 def _existing(control: Path, name: str) -> Path:
     if not (path := path_of(control, name)).exists():
-        raise UnknownError(f"{control.parent} has no snapshot {name!r}; it has {names(control)}")
+        raise UnknownKeyError(f"{control.parent} has no snapshot {name!r}; it has {names(control)}")
     return path
 
 
@@ -44,14 +44,14 @@ def load(control: Path, name: str) -> State:
             return state
     except (KeyError, TypeError):
         pass
-    raise DamagedError(f"{path} is damaged; drop the snapshot")
+    raise DamagedError(f"{path} is damaged; delete the snapshot")
 
 
 def states(control: Path) -> list[State]:
     return [load(control, name) for name in names(control)]
 
 
-def drop(control: Path, name: str) -> None:
+def delete(control: Path, name: str) -> None:
     with disk_errors(control):
         _existing(control, name).unlink()
         sync_folder(control)

@@ -274,7 +274,7 @@ class Store:
         resize(self._appender(), {name: _bound(value, name) for name, value in given.items() if value is not ...})
 
     def snapshot(self, name: str) -> "Store":
-        """The read-only view of this name, taken now if there is none. It keeps its rows on disk until dropped."""
+        """The read-only view of this name, taken now if there is none. It keeps its rows on disk until deleted."""
         if not self.readonly and not snapshots.path_of(self._log.control, name).exists():
             with self._writable().sync_lock:
                 if not snapshots.path_of(self._log.control, name).exists():
@@ -284,9 +284,9 @@ class Store:
     def snapshots(self) -> list[str]:
         return snapshots.names(self._log.control)
 
-    def drop_snapshot(self, name: str) -> None:
+    def delete_snapshot(self, name: str) -> None:
         with self._writable().sync_lock:
-            snapshots.drop(self._log.control, name)
+            snapshots.delete(self._log.control, name)
         self.sync()
 
     def priority_sets(self) -> list[str]:
@@ -305,11 +305,11 @@ class Store:
     def derived_columns(self) -> list[str]:
         return derived_names(self.path)
 
-    def drop_derived(self, name: str) -> None:
+    def delete_derived(self, name: str) -> None:
         """Delete a derived column, so that a changed function can compute it anew."""
-        from replaystore.store.derived import drop
+        from replaystore.store.derived import delete
 
-        drop(self._writable(), name)
+        delete(self._writable(), name)
 
     def live_writers(self) -> list[int]:
         """The ids of the processes that have written, and still have the store open."""

@@ -64,7 +64,7 @@ def verify(root: Path, progress: Progress = lambda done, total: None) -> Report:
         with contextlib.closing(log):
             _check_latest(log, report, progress)
             for name in snapshots.names(log.control):
-                with _noting(report), contextlib.suppress(KeyError):  # dropped meanwhile
+                with _noting(report), contextlib.suppress(KeyError):  # deleted meanwhile
                     _check_snapshot(log, name, report, progress)
     return report
 

@@ -10,11 +10,13 @@ import re
 
 from replaystore.store.episodes import EpisodeList
 from replaystore.store.writer import VectorWriter, Writer
+from replaystore.trainers import Result
 from replaystore.trainers.collection.agent import Agent
 from replaystore.trainers.config.aliases import ALIASES
 from replaystore.trainers.config.mistakes import fields_of
 from replaystore.trainers.config.options import BCConfig, DQNConfig, IQLConfig, PPOConfig, SACConfig
 from replaystore.trainers.distributed.writers import ServedVectorWriter, ServedWriter
+from tests.trainers.options_page import choices
 
 MODULES = ["store", "store.offline", "sampler", "trainers", "trainers.distributed"]
 MODULES += [f"trainers.adapters.{name}" for name in ("pettingzoo", "rllib", "sb3", "torchrl")]
@@ -63,6 +65,8 @@ def _options():
         for name, field in fields_of(config):
             default = "" if field.is_required() or field.default_factory else f": {json.dumps(field.default)}"
             takers.setdefault(f"option {name}{default}", []).append(algorithm)
+            for choice in choices(field.annotation):
+                takers.setdefault(f"option {name} takes {json.dumps(choice)}", []).append(algorithm)
     for option, algorithms in sorted(takers.items()):
         yield option if len(algorithms) == len(configs) else f"{option} in {', '.join(algorithms)}"
     yield from (f"option {alias} means {name}" for alias, name in ALIASES.items())
@@ -75,6 +79,7 @@ def surface():
             yield from _lines(f"{path}.{name}", getattr(module, name))
     for kind in RETURNED:
         yield from _lines(kind.__name__, kind)
+    yield from (f"status {status}" for status in choices(inspect.get_annotations(Result)["status"]))
     yield from _options()
 
 

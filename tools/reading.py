@@ -9,7 +9,7 @@ import numpy as np
 from replaystore.store import EpisodeInfo, Store, priorities
 from replaystore.store import layout as at
 from replaystore.store.episodes import summarise
-from replaystore.store.errors import InvalidError, UnknownError
+from replaystore.store.errors import InvalidError, UnknownKeyError
 from replaystore.store.view import View
 from replaystore.tools.columns import Column
 
@@ -29,8 +29,8 @@ def find_episode(store: Store, id: int) -> EpisodeInfo:
     frozen = store._snapshot is not None
     try:
         return store._log.read(lambda view: summarise(view, [id]).infos(frozen=frozen))[0]
-    except UnknownError:
-        raise UnknownError(f"{store.path} has no episode {id}. `replaystore episodes` lists those it has.") from None
+    except UnknownKeyError:
+        raise UnknownKeyError(f"{store.path} has no episode {id}. `replaystore episodes` lists those it has.") from None
 
 
 def held_steps(episode: EpisodeInfo) -> range:
@@ -59,7 +59,7 @@ def read_pieces(
     def read(view: View, start: int, stop: int) -> list[np.ndarray]:
         here, following = rows[start - origin : stop - origin], rows[start - origin + 1 : stop - origin + 1]
         if here[0] < view.state.tail:
-            raise UnknownError(f"Step {start} of episode {episode.id} was evicted while it was being read.")
+            raise UnknownKeyError(f"Step {start} of episode {episode.id} was evicted while it was being read.")
         return [_values(view, column, here if column.role == "obs" else following) for column in columns]
 
     origin, rows = store._log.read(locate)

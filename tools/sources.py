@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from replaystore.store import Store
-from replaystore.store.errors import InvalidError, NotFoundError, UnknownError
+from replaystore.store.errors import InvalidError, NotFoundError, UnknownKeyError
 from replaystore.store.paths import is_run, is_store, near_miss, store_of_run
 from replaystore.tools.terminal import progress
 
@@ -77,4 +77,4 @@ def known_name(name: str, names: Iterable[str], kind: str) -> str:
     close = get_close_matches(name, names, n=1)
     advice = f" Did you mean {close[0]!r}?" if close else ""
     choices = f"There are: {_some(names, 30)}." if names else "There are none."
-    raise UnknownError(f"There is no {kind} {name!r}.{advice} {choices}")
+    raise UnknownKeyError(f"There is no {kind} {name!r}.{advice} {choices}")

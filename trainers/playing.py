@@ -22,6 +22,7 @@ from replaystore.trainers.collection.agent import Agent
 from replaystore.trainers.collection.environments import EnvFactory, EnvMaker
 from replaystore.trainers.collection.evaluation import LONGEST_EPISODE, Player, summarise
 from replaystore.trainers.collection.runner import Order, RunnerJob
+from replaystore.trainers.config.mistakes import EPISODE_METRICS
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
 from replaystore.trainers.networks.policies import Exploration, Policy
 from replaystore.trainers.networks.trees import leaf_spaces
@@ -40,7 +41,9 @@ _AFTER_EVERY_SCHEDULE = 2**61
 def load_agent(run_dir: PathLike, *, network: NetworkFactory | None = None) -> Agent:
     """The run's latest policy, on the CPU: call `act(obs)` for each step, and `reset()` between episodes."""
     record = Record.load(Path(run_dir))
-    return Agent(_policy(Path(run_dir), record, network), record.observation_space, record.config.frame_stack)
+    policy = _policy(Path(run_dir), record, network)
+    policy._set_noise(False)
+    return Agent(policy, record.observation_space, record.config.frame_stack)
 
 
 def evaluate(
@@ -68,7 +71,7 @@ def evaluate(
         **summarise(outcomes),
         "episode_reward_std": float(np.std(returns)),
         "episodes": episodes,
-        "returns": returns,
+        "episode_rewards": returns,
     }
 
 
@@ -118,7 +121,7 @@ def collect(
                 outcomes += report.episodes
                 if progress:
                     progress(*((taken, steps, "steps") if steps else (len(outcomes), episodes or 0, "episodes")))
-    return {"steps": taken, "episodes": len(outcomes), **summarise(outcomes)}
+    return {"steps": taken, "episodes": len(outcomes), **dict.fromkeys(EPISODE_METRICS), **summarise(outcomes)}
 
 
 class _RandomPolicy(Policy):

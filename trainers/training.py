@@ -29,7 +29,7 @@ def train(
     derived: Mapping[str, Callable[[Any], Any] | None] | None = None,
     loss: "Loss | None" = None,
     callbacks: "Callback | Sequence[Callback]" = (),
-    progress: "Callback | None" = None,
+    monitor: "Callback | None" = None,
 ) -> Result:
     """Start the run that a YAML file or a mapping describes, or resume it if its `run_dir` holds one.
 
@@ -39,7 +39,7 @@ def train(
     - `network(observation_space)` makes a module from a batch of observations to `(batch, features)`.
     - `derived` maps a name to a function of a whole episode, whose value every batch then carries under that name.
     - `loss(batch, run)` is added to the policy's loss. If it is a module, its parameters are trained and saved too.
-    - `callbacks` are each called with the `Run` after every update, and `progress` after every update or round.
+    - `callbacks` are each called with the `Run` after every update, and `monitor` after every update or round.
 
     Blocks until the run ends. SIGTERM and Ctrl-C take their usual effect once a checkpoint has been written.
     """
@@ -50,7 +50,7 @@ def train(
     from replaystore.trainers.run.assembly import UserCode, check, train_one
 
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    code = UserCode(env, network, derived or {}, loss, callbacks, progress)
+    code = UserCode(env, network, derived or {}, loss, callbacks, monitor)
     for name, function in [("env", env), ("network", network), ("loss", loss), *(("callbacks", f) for f in callbacks)]:
         if function is not None and not callable(function):
             raise InvalidError(f"{name} takes a function to call, not a {type(function).__name__}.")

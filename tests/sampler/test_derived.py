@@ -7,7 +7,7 @@ import pytest
 import zarr
 
 from replaystore.sampler import Sampler, Transitions
-from replaystore.store import BusyError, EmptyError, InvalidError, Store, UnknownError
+from replaystore.store import BusyError, EmptyError, InvalidError, Store, UnknownKeyError
 from tests.sampler.conftest import add
 
 
@@ -114,7 +114,7 @@ def test_a_changed_function_is_noticed(counting, caplog):
     store = counting([1, 2])
     for function, warnings in [(to_go, 0), (to_go, 0), (lambda episode: episode.rewards, 1)]:
         assert Sampler(store, derived={"x": function}).all()["x"].tolist() == [3, 2]
-        assert caplog.text.count("drop_derived('x')") == warnings
+        assert caplog.text.count("delete_derived('x')") == warnings
 
 
 def test_a_dropped_column_is_computed_anew(counting):
@@ -122,10 +122,10 @@ def test_a_dropped_column_is_computed_anew(counting):
     with Sampler(store, derived={"x": lambda episode: 1}) as sampler:
         sampler.sample(1)
         with pytest.raises(BusyError, match="close it first"):
-            store.drop_derived("x")
-    store.drop_derived("x")
-    with pytest.raises(UnknownError, match="no derived column 'x'"):
-        store.drop_derived("x")
+            store.delete_derived("x")
+    store.delete_derived("x")
+    with pytest.raises(UnknownKeyError, match="no derived column 'x'"):
+        store.delete_derived("x")
     assert Sampler(store, derived={"x": lambda episode: np.array([[2, 3]])}).sample(1)["x"].tolist() == [[2, 3]]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from replaystore.store import InvalidError, ReadOnlyError, StateError, Store, UnknownError
+from replaystore.store import InvalidError, ReadOnlyError, StateError, Store, UnknownKeyError
 from tests.store.processes import wait_for
 from tests.store.streams import Stream, append, assert_sound, contents, create
 
@@ -33,7 +33,7 @@ def test_a_full_store_holds_exactly_the_newest_steps(path, small_chunks, length)
             assert (len(store), store.num_added) == (min(count, 10), count)
             if count % 37 == 0:
                 assert [(key, t) for key, first, stop in held(store) for t in range(first, stop)] == written[-10:]
-        with pytest.raises(UnknownError, match="evicted"):
+        with pytest.raises(UnknownKeyError, match="evicted"):
             store.episode(0)
     assert all(len(list(folder.glob("c.*"))) <= 6 for folder in path.iterdir())
     assert_sound(path)
@@ -152,12 +152,12 @@ def test_deleting_and_tagging_are_all_or_none(store):
     with pytest.raises(StateError, match="episode 1 is still being written"):
         store.delete([0, 1])
     for refused in (lambda: store.delete([0, 7]), lambda: store.tag([0, 7], {"a": 1})):
-        with pytest.raises(UnknownError, match="7"):
+        with pytest.raises(UnknownKeyError, match="7"):
             refused()
     store.delete([])
     assert contents(store) == before
     store.delete(0)
-    with pytest.raises(UnknownError, match="deleted"):
+    with pytest.raises(UnknownKeyError, match="deleted"):
         store.tag(0, {"a": 1})
 
 
@@ -198,9 +198,9 @@ def test_a_snapshot_never_changes_and_keeps_its_rows_until_dropped(path, small_c
             view.writer()
         unread = store.snapshot("Before/after")
         assert (path / "reward" / "c.1").exists() and not (path / "reward" / "c.9").exists()
-        store.drop_snapshot("Before/after")
+        store.delete_snapshot("Before/after")
         assert not (path / "reward" / "c.1").exists()
-        with pytest.raises(StateError, match="dropped"):
+        with pytest.raises(StateError, match="deleted"):
             unread.episodes()
-        with pytest.raises(UnknownError, match="no snapshot"):
-            store.drop_snapshot("Before/after")
+        with pytest.raises(UnknownKeyError, match="no snapshot"):
+            store.delete_snapshot("Before/after")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from replaystore.store import InvalidError, StateError, Store, UnknownError, whole_episodes
+from replaystore.store import InvalidError, StateError, Store, UnknownKeyError, whole_episodes
 from tests.store.streams import (
     Stream,
     action,
@@ -272,5 +272,5 @@ def test_part_of_an_episode(store):
     assert (part.first_step, part.length) == (3, 10) and same(part.observations, obs(store, 1, np.arange(3, 7)))
     check_episode(store, store.episode(0, start=8, stop=99))
     for id in (1, -1, "0", 0.0):
-        with pytest.raises(UnknownError, match="no episode"):
+        with pytest.raises(UnknownKeyError, match="no episode"):
             store.episode(id)

@@ -32,7 +32,8 @@ def test_nothing_is_lost_without_a_yes(cli, vectors, answer, typed, command, pla
 
 def test_delete_by_filter_and_by_id(cli, vectors, answer):
     answer("Y\n")
-    assert cli("delete", vectors, "--where", "return < 5", "--json").json == {"deleted": [0, 1], "transitions": 7}
+    outcome = cli("delete", vectors, "--where", "return < 5", "--json").json
+    assert outcome == {"deleted": [0, 1], "deleted_transitions": 7}
     assert cli("delete", vectors, 5, 3, 5, "--yes").out == "Deleted 2 episodes.\n"
     assert cli("delete", vectors, "--where", "return > 1000").out == "No episode matches.\n"
     assert list(listed(vectors)) == [2, 4]
@@ -93,9 +94,9 @@ def test_a_snapshot_outlives_deletion_until_it_is_dropped(cli, vectors, answer):
     assert cli("stats", vectors, "--snapshot", "before", "--json").json["transitions"] == 33
     assert "Did you mean 'before'" in cli("info", vectors, "--snapshot", "befor").err
     answer("")
-    assert cli("snapshot", vectors, "before", "--drop").code == 1
+    assert cli("snapshot", vectors, "before", "--delete").code == 1
     assert cli("snapshot", vectors, "--json").json == [taken]
-    assert cli("snapshot", vectors, "before", "--drop", "--yes").code == 0
+    assert cli("snapshot", vectors, "before", "--delete", "--yes").code == 0
     assert cli("snapshot", vectors, "--json").json == []
 
 

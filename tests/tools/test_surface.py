@@ -35,7 +35,7 @@ COMMANDS = {
     "--snapshot= --json",
     "view": "ARG --port= --open --env= --env-config= --force --snapshot= --json",
     "verify": "ARG --json",
-    "snapshot": "ARG [ARG] --drop --yes/-y --json",
+    "snapshot": "ARG [ARG] --delete --yes/-y --json",
     "delete": "ARG [ARG...] --where= --all --yes/-y --json",
     "tag": "ARG [ARG...] --remove=... --where= --all --yes/-y --json",
     "resize": "ARG --capacity= --max-bytes= --yes/-y --json",
@@ -51,6 +51,7 @@ PLAYED = "episodes episode_reward_mean episode_reward_min episode_reward_max epi
 # For each command line, the keys at the top of its JSON ("") and below. A list stands for its first item.
 JSON = {
     "collect CartPole-v1 new --episodes 1": {"": f"steps {PLAYED}"},
+    "collect CartPole-v1 new --steps 1": {"": f"steps {PLAYED}"},
     "import steps.npz new": {
         "": "formats episodes transitions endings added repeats problems skipped_episodes extras assumed warnings",
         "endings": "terminated truncated interrupted",
@@ -93,13 +94,13 @@ JSON = {
     "verify store": {"": "sound problems damaged_episodes"},
     "snapshot store": {"": "name transitions episodes"},
     "snapshot store new": {"": "name transitions episodes"},
-    "snapshot store old --drop --yes": {"": "dropped"},
-    "delete store 0 --yes": {"": "deleted transitions"},
+    "snapshot store old --delete --yes": {"": "deleted"},
+    "delete store 0 --yes": {"": "deleted deleted_transitions"},
     "tag store 0 a=1": {"": "tagged"},
     "resize store --capacity 100": {"": "capacity max_bytes transitions"},
     "repair store new": {"": "transitions episodes damaged_rows left_behind"},
 }
-EVALUATE_JSON = f"episode_reward_std returns {PLAYED}"
+EVALUATE_JSON = f"episode_reward_std episode_rewards {PLAYED}"
 VIEW_JSON = "url"
 
 PAGES = ["/", "/episodes", "/episodes/<int:id>", "/stats", "/priorities", "/curves"]

@@ -74,7 +74,7 @@ def test_evaluate_gives_what_playing_the_agent_by_hand_does(cli):
             total, ended = total + reward, terminated or truncated
         returns.append(total)
     result = cli("evaluate", "run", "--episodes", 3, "--seed", 5, "--json").json
-    assert (result["returns"], result["episode_reward_mean"]) == (returns, pytest.approx(sum(returns) / 3))
+    assert (result["episode_rewards"], result["episode_reward_mean"]) == (returns, pytest.approx(sum(returns) / 3))
     assert "was trained for" in cli("evaluate", "run", "--env", "Acrobot-v1").err
 
 

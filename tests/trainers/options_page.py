@@ -1,6 +1,7 @@
 """Writes docs/options.md from the configuration classes: `python -m tests.trainers.options_page`."""
 
 import json
+import typing
 from pathlib import Path
 
 from replaystore.trainers.config import options, sections
@@ -15,7 +16,8 @@ INTRODUCTION = """\
 Every option of `replaystore train` and `train()`. [Training](training.md) shows how they fit together.
 `python -m tests.trainers.options_page` writes this page from the classes in `trainers/config/`.
 
-- **Fixed** marks an option that a run cannot change once it has begun. Any other may change when it resumes.
+- **Fixed** marks an option that a run cannot change once it has begun. Any other may change when it resumes,
+  unless its row says otherwise.
 - **Schedule** marks one that also takes `[[step, value], ...]`: linear between the pairs, and level outside them.
 - Any option but `run_dir` can be `{grid_search: [a, b]}`.
 - A configuration file may hold up to 1 MB and 100,000 values, nested up to 32 deep."""
@@ -40,11 +42,19 @@ def _one_line(text):
     return " ".join(text.split())
 
 
+def choices(annotation):
+    """The words that an option of this type takes."""
+    parts = typing.get_args(annotation)
+    return list(parts) if typing.get_origin(annotation) is typing.Literal else [c for p in parts for c in choices(p)]
+
+
 def _row(name, field):
     default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default)}`"
     is_schedule = Schedule.__metadata__[0] in field.metadata or "_schedule" in str(field.annotation)
     marks = " **Fixed.**" * (FIXED in field.metadata) + " **Schedule.**" * is_schedule
     meaning = _one_line(field.description or options.OffPolicyConfig.model_fields[name].description)
+    if len(listed := choices(field.annotation)) > 1:
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in listed)}."
     return f"| `{field.alias or name}` | {default} | {meaning}{marks} |"
 
 

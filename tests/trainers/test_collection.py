@@ -101,7 +101,7 @@ def test_ppo_in_a_shared_store_learns_as_it_does_alone():
     train(config | {"run_dir": "alone"})
     with Store("shared", Clock.observation_space, Clock().action_space) as store, store.writer() as stranger:
         stranger.reset([0])
-        train(config, ["replay_buffer_config.path=shared"], progress=lambda _: stranger.step(0, [9], 99, False, False))
+        train(config, ["replay_buffer_config.path=shared"], monitor=lambda _: stranger.step(0, [9], 99, False, False))
         assert len(store) > 100
     assert same_weights("run", "alone")
 

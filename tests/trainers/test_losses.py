@@ -56,7 +56,7 @@ def test_iql():
         sum((weight * (q - target) ** 2).mean().item() for q in old.critics(obs, action)),
         -(weight * (3 * advantage).exp().clamp(max=2) * old.policy.log_prob(obs, action)).mean().item(),
     ]
-    assert expected == reported(learner, batch, "value_loss", "critic_loss", "actor_loss")
+    assert expected == reported(learner, batch, "value_loss", "critic_loss", "policy_loss")
 
 
 @pytest.mark.parametrize("critics", [2, 4])

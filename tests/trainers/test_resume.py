@@ -45,7 +45,7 @@ def crash(config, at):
             raise Crash
 
     with pytest.raises(Crash):
-        train(config, progress=watch)
+        train(config, monitor=watch)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(algorithm
     config = small(algorithm, env, **reports, **options)
     train(config | {"run_dir": "unbroken"})
     stops = 0
-    while train(config, progress=stop_after(moves)).status == "stopped":
+    while train(config, monitor=stop_after(moves)).status == "stopped":
         stops += 1
     assert stops >= 2
     assert same_weights("run", "unbroken")
@@ -110,7 +110,7 @@ def test_ctrl_c_within_ppos_round_or_update_changes_nothing(where):
 
 def test_an_episode_goes_on_where_it_was_stopped():
     config = small("dqn", CLOCK, steps=60)
-    train(config, progress=stop_after(5))
+    train(config, monitor=stop_after(5))
     train(config)
     (episode,) = episodes_of()
     assert (episode.ending, episode.observations.ravel().tolist()) == ("terminated", list(range(61)))
@@ -118,7 +118,7 @@ def test_an_episode_goes_on_where_it_was_stopped():
 
 def test_an_environment_that_does_not_repeat_itself_begins_a_new_episode_and_says_so(caplog):
     config = small("dqn", env_id(Unrepeatable), steps=65)
-    train(config, progress=stop_after(5))
+    train(config, monitor=stop_after(5))
     train(config)
     assert [(episode.length, episode.ending) for episode in episodes_of()] == [(5, "interrupted"), (60, "terminated")]
     assert "did not repeat step 0" in caplog.text

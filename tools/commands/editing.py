@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich import filesize
 
-from replaystore.store.errors import InvalidError, StateError, UnknownError
+from replaystore.store.errors import InvalidError, StateError, UnknownKeyError
 from replaystore.tools.amounts import parse_amount
 from replaystore.tools.commands.options import Json, Target, Where, Yes
 from replaystore.tools.episode_filter import select_episodes
@@ -24,29 +24,29 @@ All = Annotated[bool, typer.Option("--all", help="Every episode.")]
 def snapshot(
     target: Target,
     name: Annotated[str | None, typer.Argument(help="The snapshot to take. Without one, all are listed.")] = None,
-    drop: Annotated[bool, typer.Option("--drop", help="Drop the snapshot instead.")] = False,
+    deleting: Annotated[bool, typer.Option("--delete", help="Delete the snapshot instead.")] = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Take a named, unchanging view of a store, list them, or drop one."""
+    """Take a named, unchanging view of a store, list them, or delete one."""
     from replaystore.tools.sources import known_name, open_for_editing, open_for_reading
 
     if name is None:
-        if drop:
-            raise InvalidError("Name the snapshot to drop. Without --drop, this command lists them.")
+        if deleting:
+            raise InvalidError("Name the snapshot to delete. Without --delete, this command lists them.")
         with open_for_reading(target) as store:
             listed = [_describe_snapshot(store, each) for each in store.snapshots()]
         header = ["name", "transitions", "episodes"]
         return print_json(listed) if as_json else print_table(header, [list(each.values()) for each in listed])
     with open_for_editing(target) as store:
-        if drop:
+        if deleting:
             known_name(name, store.snapshots(), "snapshot")
-            confirm(f"This drops the snapshot {name!r} of {store.path}. Steps that only it holds are lost.", yes)
-            store.drop_snapshot(name)
-            return print_outcome(f"Dropped the snapshot {name!r}.", {"dropped": name}, as_json)
+            confirm(f"This deletes the snapshot {name!r} of {store.path}. Steps that only it holds are lost.", yes)
+            store.delete_snapshot(name)
+            return print_outcome(f"Deleted the snapshot {name!r}.", {"deleted": name}, as_json)
         if name in store.snapshots():
             raise InvalidError(
-                f"The snapshot {name!r} exists, and snapshots never change. Drop it or take another name."
+                f"The snapshot {name!r} exists, and snapshots never change. Delete it or take another name."
             )
         taken = _describe_snapshot(store, name)
     print_outcome(f"Took the snapshot {name!r} of {count(taken['transitions'], 'transition')}.", taken, as_json)
@@ -79,7 +79,7 @@ def delete(
             amount = f"{_transitions(chosen):,} of the {count(len(store), 'transition')} in {store.path}"
             confirm(f"This deletes {_named(chosen)} for good: {amount}.", yes)
             chosen = _change_held(store, chosen, store.delete)
-    outcome = {"deleted": [episode.id for episode in chosen], "transitions": _transitions(chosen)}
+    outcome = {"deleted": [episode.id for episode in chosen], "deleted_transitions": _transitions(chosen)}
     print_outcome(f"Deleted {count(len(chosen), 'episode')}." if chosen else "No episode matches.", outcome, as_json)
 
 
@@ -144,7 +144,7 @@ def _change_held(
         try:
             change([episode.id for episode in chosen])
             break
-        except UnknownError:
+        except UnknownKeyError:
             held = {episode.id for episode in store.episodes()}
             if held.issuperset(episode.id for episode in chosen):
                 raise

@@ -36,7 +36,7 @@ def train(
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with _Bars() as bars:
-            result = trainers.train(config, overrides or (), progress=bars.show)
+            result = trainers.train(config, overrides or (), monitor=bars.show)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if result.trials:
@@ -100,7 +100,7 @@ def collect(
 
 
 def _returns(result: dict[str, Any]) -> str:
-    if "episode_reward_mean" not in result:
+    if not result["episodes"]:
         return ""
     mean, low, high = (number(result[f"episode_reward_{name}"]) for name in ("mean", "min", "max"))
     return f": mean return {mean} (from {low} to {high}), mean length {number(result['episode_len_mean'])}"

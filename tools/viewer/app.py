@@ -11,7 +11,7 @@ from PIL import Image
 from werkzeug.exceptions import HTTPException
 
 from replaystore.store import Store
-from replaystore.store.errors import InvalidError, ReplayStoreError, UnknownError
+from replaystore.store.errors import InvalidError, ReplayStoreError, UnknownKeyError
 from replaystore.tools.terminal import plain
 from replaystore.tools.viewer.episode_page import EpisodePage
 from replaystore.tools.viewer.replays import Replays
@@ -57,7 +57,7 @@ def _add_guards(app: Flask) -> None:
 
     @app.errorhandler(ReplayStoreError)
     def explain(error: ReplayStoreError) -> Response:
-        return _refusal(str(error), {UnknownError: 404, InvalidError: 400}.get(type(error), 503))
+        return _refusal(str(error), {UnknownKeyError: 404, InvalidError: 400}.get(type(error), 503))
 
     @app.errorhandler(HTTPException)
     def explain_plainly(error: HTTPException) -> Response:

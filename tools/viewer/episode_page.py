@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaystore.store import EpisodeInfo, Store
-from replaystore.store.errors import UnknownError
+from replaystore.store.errors import UnknownKeyError
 from replaystore.tools.columns import Column, columns_of
 from replaystore.tools.frames import to_rgb
 from replaystore.tools.reading import find_episode, held_steps, read_pieces
@@ -75,7 +75,7 @@ class EpisodePage:
     def _holding(self, id: int, step: int) -> EpisodeInfo:
         episode = find_episode(self._store, id)
         if step not in held_steps(episode):
-            raise UnknownError(
+            raise UnknownKeyError(
                 f"Episode {id} holds steps {episode.first_step} to {held_steps(episode)[-1]}, not {step}."
             )
         return episode
@@ -83,4 +83,4 @@ class EpisodePage:
     def _read(self, episode: EpisodeInfo, columns: Sequence[Column], step: int) -> list[np.ndarray]:
         for _, arrays in read_pieces(self._store, episode, columns, range(step, step + 1)):
             return arrays
-        raise UnknownError(f"Step {step} of episode {episode.id} has just been evicted.")
+        raise UnknownKeyError(f"Step {step} of episode {episode.id} has just been evicted.")

@@ -20,6 +20,7 @@ from replaystore.trainers.networks.policies import Exploration, Policy, Trunk
 
 class QPolicy(Policy):
     atoms: Tensor
+    _is_noisy = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
@@ -65,13 +66,17 @@ class QPolicy(Policy):
         return self.actions.to_env(choice), state
 
     def _without_noise(self, obs: Any) -> Tensor:
-        for layer in self._noisy_layers:
-            layer.noisy = False
+        was_noisy = self._is_noisy
+        self._set_noise(False)
         try:
             return self(obs)
         finally:
-            for layer in self._noisy_layers:
-                layer.noisy = True
+            self._set_noise(was_noisy)
+
+    def _set_noise(self, on: bool) -> None:
+        self._is_noisy = on
+        for layer in self._noisy_layers:
+            layer.noisy = on
 
 
 class DQN(Learner):

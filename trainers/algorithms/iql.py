@@ -46,12 +46,12 @@ class IQL(Learner):
         self.critic_optimizer.minimize(critic_loss, steps)
 
         preference = (config.beta * advantage.detach()).exp().clamp(max=config.max_advantage_weight)
-        actor_loss = -(weight * preference * self.policy.log_prob(obs, batch["action"])).mean()
+        policy_loss = -(weight * preference * self.policy.log_prob(obs, batch["action"])).mean()
         stats: dict[str, Tensor | float] = {
             "value_loss": value_loss,
             "critic_loss": critic_loss,
-            "actor_loss": actor_loss,
+            "policy_loss": policy_loss,
             "q_mean": q.mean(),
         }
-        self.actor_optimizer.minimize(self.with_extra_loss(actor_loss, batch, stats), steps)
+        self.actor_optimizer.minimize(self.with_extra_loss(policy_loss, batch, stats), steps)
         return Update(stats, errors.detach().abs().mean(0))

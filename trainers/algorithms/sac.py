@@ -97,19 +97,20 @@ class SAC(Learner):
             next_action, next_log_prob = self.policy.sample(batch["next_obs"])
             next_q = self.target_critics(batch["next_obs"], next_action, members).amin(0)
             target = batch["reward"] + batch["discount"] * (next_q - alpha * next_log_prob)
-        errors = self.critics(obs, self.policy.actions.to_features(batch["action"])) - target
+        q = self.critics(obs, self.policy.actions.to_features(batch["action"]))
+        errors = q - target
         critic_loss = (errors.square() * (0.5 / len(target) * batch["weight"])).sum()
         self.critic_optimizer.minimize(critic_loss, steps)
-        stats: dict[str, Tensor | float] = {"critic_loss": critic_loss, "q_mean": next_q.mean(), "alpha": alpha}
+        stats: dict[str, Tensor | float] = {"critic_loss": critic_loss, "q_mean": q.detach().mean(), "alpha": alpha}
 
         if self.critic_updates.add_(1).item() % config.policy_delay == 0:
             action, log_prob = self.policy.sample(obs)
             q = self.critics(obs, action)
-            actor_loss = (alpha * log_prob - (q.mean(0) if subset else q.min(0).values)).mean()
-            self.actor_optimizer.minimize(self.with_extra_loss(actor_loss, batch, stats), steps)
+            policy_loss = (alpha * log_prob - (q.mean(0) if subset else q.min(0).values)).mean()
+            self.actor_optimizer.minimize(self.with_extra_loss(policy_loss, batch, stats), steps)
 
             entropy = -log_prob.detach().mean().item()
             self.alpha_optimizer.minimize(self.log_alpha * (entropy - self.target_entropy), steps)
-            stats |= {"actor_loss": actor_loss, "entropy": entropy}
+            stats |= {"policy_loss": policy_loss, "entropy": entropy}
 
         return Update(stats, errors.detach().abs().mean(0))

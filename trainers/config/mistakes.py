@@ -16,7 +16,7 @@ from replaystore.trainers.config.values import Options, knots_of
 
 _MOST_SHOWN = 20
 _ONLY_TO_COLLECT = ["num_env_runners", "num_envs_per_env_runner", "rollout_fragment_length", "training_intensity"]
-_EPISODE_METRICS = ["episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean"]
+EPISODE_METRICS = ["episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean"]
 
 
 def fields_of(group: type[Options], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -83,8 +83,8 @@ def _unknown(name: str, known: list[str]) -> str:
 
 def check_stop(config: Config) -> None:
     """A condition on a metric that the run never reports would leave it running for ever."""
-    collected = [*_EPISODE_METRICS, "episodes_total"]
-    evaluated = [f"evaluation/{name}" for name in _EPISODE_METRICS]
+    collected = [*EPISODE_METRICS, "episodes_total"]
+    evaluated = [f"evaluation/{name}" for name in EPISODE_METRICS]
     known = ["training_iteration", "updates", "time_total_s", *collected, *evaluated]
     for name in config.stop:
         if name in evaluated and not config.evaluation_interval:

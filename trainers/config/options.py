@@ -46,19 +46,22 @@ class Config(Options):
     seed: Annotated[Count, FIXED] = 0
     """Seeds the weights, the draws, exploration and every episode."""
     run_dir: PathText
-    """The run's folder. The default is `runs/` and the configuration file's name."""
+    """The run's folder. The default is `runs/` and the configuration file's name, or without a file
+    `runs/ALGORITHM-ENV`."""
     steps: Size | None = None
     """Environment steps to commit, over all restarts. A run that collects nothing counts updates instead."""
     stop: dict[str, Real] = Field(default={})
     """Stop when any of these metrics has reached its value, as in `{evaluation/episode_reward_mean: 475}`."""
     input: dict[PathText, Schedule] = Field(default={OWN_STEPS: 1.0})
     """Where batches come from, and each source's share: `sampler` is the run's store; anything else is an offline
-    file, a store or a run folder. A lone source needs no share."""
+    file, a store or a run folder. A lone source needs no share. A run cannot add or remove `sampler` once it has
+    begun."""
     input_config: dict[str, Any] = Field(default={})
     """Options of `replaystore import` for those files, such as `max_episode_steps`. Under a source's name go the
     options for that one alone: `{a.json: {max_episode_steps: 200}}`."""
-    actions_in_input_normalized: bool = False
-    """The files hold Box actions scaled to [-1, 1], as RLlib writes them by default. It is not said of stores."""
+    actions_in_input_normalized: bool | None = None
+    """Whether the files hold Box actions scaled to [-1, 1], as RLlib writes them by default. `null` goes by
+    [each file's format](offline.md). It is not said of stores."""
     initial_policy: PathText | None = None
     """Another run's folder. A new run starts from its policy, and from its critics if they have the same shape."""
 

@@ -47,7 +47,8 @@ class ModelConfig(Options):
 
 
 class OptimizerConfig(Options):
-    """Any other key is passed to the optimizer's class: `weight_decay`, `betas`, `momentum`, `eps` and so on."""
+    """Any other key is passed to the optimizer's class: `weight_decay`, `betas`, `momentum`, `eps` and so on.
+    A run cannot switch `amsgrad`, `centered` or `momentum` on or off once it has begun."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -87,10 +88,11 @@ class StoreConfig(Options):
     """The store that the run's steps go to."""
 
     path: PathText | None = None
-    """A store to share with other runs and processes. `null` is `store` in `run_dir`."""
+    """A store to share with other runs and processes. `null` is `store` in `run_dir`. A run keeps its store, so
+    change this only to follow a store that was moved."""
     capacity: Size | None = DEFAULT_CAPACITY
     """Transitions held; `null` is no limit. If it is left out, a store that exists keeps its own, and a new
-    one holds at least two train batches."""
+    one holds at least two train batches. Change it later with `replaystore resize`, and then here."""
 
 
 class ReplayConfig(StoreConfig):

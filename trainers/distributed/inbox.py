@@ -12,7 +12,7 @@ import numpy as np
 
 from replaystore.store import Store
 from replaystore.store.commit import LANE_EPISODE, LANE_STEP, NOT_RESET, NOT_STARTED
-from replaystore.store.errors import ReplayStoreError, StateError, UnknownError
+from replaystore.store.errors import ReplayStoreError, StateError, UnknownKeyError
 from replaystore.trainers.distributed.receipts import ENDED, EPISODE, ID, LENGTH, LOST, Receipts
 
 
@@ -93,7 +93,7 @@ class _Stream:
             if self._store.episode(episode, stop=0).length != length:
                 return False
             self.writer.resume(*[lane] * bool(self._place.num_envs), episode)
-        except (UnknownError, StateError):
+        except (UnknownKeyError, StateError):
             return False
         return True
 

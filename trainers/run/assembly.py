@@ -53,7 +53,7 @@ class UserCode:
     derived: Derived = field(default_factory=dict)
     loss: Loss | None = None
     callbacks: Sequence[Callback] = ()
-    progress: Callback | None = None
+    monitor: Callback | None = None
 
     @property
     def given(self) -> list[str]:
@@ -165,7 +165,7 @@ class _Assembly:
         spaces = blueprint.observation_space, blueprint.action_space
         Record(run_id, config, *spaces, where, uuid, code.given).save(Path(config.run_dir))
         log.info(f"Training {config.algorithm} on {device}, as run {run_id}.")
-        return Loop(run, learner, feed, collector, evaluator, metrics, self.signals, code.callbacks, code.progress)
+        return Loop(run, learner, feed, collector, evaluator, metrics, self.signals, code.callbacks, code.monitor)
 
     def _executor(self) -> Callable[..., Workers]:
         if self.config.executor == "local":

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from replaystore.store.errors import DamagedError
+from replaystore.store.errors import DamagedError, InvalidError
 from replaystore.store.files import disk_errors, write_atomically
-from replaystore.trainers.run.folder import CHECKPOINTS, POLICY
+from replaystore.trainers.run.folder import CHECKPOINTS, POLICY, VERSION
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,8 @@ class Checkpoints:
                 log.warning(f"{error} Falling back to the checkpoint before it.")
                 damaged.append(path)
                 continue
+            if state["version"] > VERSION:
+                raise InvalidError(f"{path} has format {state['version']}, from a newer replaystore; upgrade it.")
             for newer in damaged if set_aside else ():
                 newer.replace(newer.with_suffix(".damaged"))
             return state

@@ -1,4 +1,4 @@
-"""A run's folder, and `run.json`, which says what run it is. docs/training.md describes the format."""
+"""A run's folder, and `run.json`, which says what run it is. docs/format.md describes the format."""
 
 import functools
 import json

@@ -68,7 +68,7 @@ class Loop:
     metrics: Metrics
     signals: StopSignals
     callbacks: Sequence[Callback]
-    progress: Callback | None
+    monitor: Callback | None
 
     def __post_init__(self) -> None:
         self._config = self.run.config
@@ -103,8 +103,8 @@ class Loop:
         self._reason = reason_to_finish(self._config, 0, self.metrics.latest)
         try:
             while self._move():
-                if self.progress:
-                    self.progress(self.run)
+                if self.monitor:
+                    self.monitor(self.run)
         except Stopped:
             self._reason = None
             if self.collector and self.collector.works_apart:

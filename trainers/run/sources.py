@@ -47,8 +47,6 @@ def first_input(folder: Path) -> tuple[str, Store]:
     others = record.config.input.keys() - {name}
     options = {key: value for key, value in record.config.input_config.items() if key not in others}
     config = record.config.model_copy(update={"input": {name: share}, "input_config": options})
-    if not config.actions_in_input_normalized:  # the record lists every default, as if the user had typed it
-        config.model_fields_set.discard("actions_in_input_normalized")
     return name, open_inputs(config, (record.observation_space, record.action_space), ExitStack())[name]
 
 
@@ -62,9 +60,7 @@ def _import_options(config: Config, source: str) -> dict[str, Any]:
             force = f"input_config: {{{source}: {{actions_normalized: true}}}}"
             log.info(f"{source} is a store, so its actions are taken as they are. To scale them too, set {force}.")
         return own
-    options: dict[str, Any] = {}
-    if "actions_in_input_normalized" in config.model_fields_set:
-        options["actions_normalized"] = config.actions_in_input_normalized
+    options: dict[str, Any] = {"actions_normalized": config.actions_in_input_normalized}
     # Files often mark a time limit as a termination. The environment's own limit tells the two apart.
     if limit := config.env_config.get("max_episode_steps") or _registered_limit(config.env) or config.horizon:
         options["max_episode_steps"] = limit

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -33,7 +34,7 @@ from replaystore.trainers.adapters.rllib_buffer import StoreEpisodeBuffer
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    start_ray(num_cpus=2, _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False})
+    start_ray(num_cpus=6, _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False})
     yield
     ray.shutdown()
 
@@ -265,6 +266,16 @@ def test_remote_runners():
     algorithm.train()
     algorithm.stop()
     assert [(e.length, e.ending) for e in Store("replay").episodes()] == [(12, "interrupted")] * 2
+
+
+@pytest.mark.slow
+def test_the_manual():
+    (block,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "adapters.md").read_text(), re.DOTALL)
+    names = {}
+    exec(block, names)
+    names["algorithm"].train()
+    names["algorithm"].stop()
+    assert len(Store("lander.zarr")) >= 100
 
 
 @pytest.mark.slow
