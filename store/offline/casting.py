@@ -56,11 +56,14 @@ def casts_for(role: str, space: Space, survey: Survey) -> list[Cast]:
         if profile.shape == (sum(spaces.flatdim(leaf) for _, leaf in leaves),):
             return _unflattened(key, profile, leaves)
     has = ", ".join(f"{name_of(key)} {profile.shape}" for key, profile in found.items())
-    raise InvalidError(
-        f"{next(iter(found.values())).place} has {has}, which does not fit the space {space}. "
-        f"Check the environment, or choose the columns with --column {role}=NAME,NAME. "
+    advice = (
+        "if this store came from a file, import the file again with --env."
+        if survey.stream.format == "replaystore"
+        else f"choose the columns with --column {role}=NAME,NAME. "
         f"For a Dict, name each after its key, as in {role}.KEY.0."
     )
+    place = next(iter(found.values())).place
+    raise InvalidError(f"{place} has {has}, which does not fit the space {space}. Check the environment, or {advice}")
 
 
 def casts_for_extras(extras: Mapping[str, Space], survey: Survey) -> list[Cast]:

@@ -64,6 +64,8 @@ def import_source(
     path = target_of(store)
     if os.fspath(source) and store_of(Path(source).expanduser().resolve()) == path:
         raise InvalidError(f"{path} is both the source and the target. Import into another store.")
+    if path.is_file():
+        raise InvalidError(f"{path} is a file, and a store is a folder. The source comes first, and then the store.")
     with disk_errors(path):
         found = Source(source, parsed, exclude=path)
         return run_import(found, store if isinstance(store, Store) else path, parsed, environment, progress or silent)
@@ -136,7 +138,9 @@ class _Import:
             if isinstance(stream, Damage):
                 self._meet(stream)
             else:
-                surveys.append(survey_stream(stream, stage.first_pass(stream, advance), self._options))
+                # A traceback would keep the file open, and HDF5 would not let its owner mend it.
+                with contextlib.closing(stage.first_pass(stream, advance)) as records:
+                    surveys.append(survey_stream(stream, records, self._options))
                 self._damage += surveys[-1].damage
         return surveys
 

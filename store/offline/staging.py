@@ -11,7 +11,7 @@ import mmap
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class Stage:
         self._counts: list[int] = []
         self._recover()
 
-    def first_pass(self, stream: Stream, advance: Callable[[float], None]) -> Iterator[Record]:
+    def first_pass(self, stream: Stream, advance: Callable[[float], None]) -> Generator[Record]:
         """Call once for each stream, in order."""
         first, count = sum(self._counts), 0
         for part in guarded(stream.path, stream.parts):

@@ -75,6 +75,7 @@ class Findings:
                     f"Each {role} is one vector, and was taken apart as RLlib lays it out: a Dict's keys in "
                     "alphabetical order, and Discrete parts one-hot. Columns that are named after the keys settle it."
                 ] = None
+        self._assumed |= dict.fromkeys(_about_joined_columns(survey, assembler))
         self._warnings |= dict.fromkeys([*_about_unused_columns(survey), *_about_spellings(survey)])
         used = {cast.source for cast in (*assembler.observations, *assembler.actions, *assembler.extras)}
         self._left_out |= survey.left_out
@@ -155,6 +156,8 @@ class Findings:
 
 
 def _about_ends(survey: Survey, step_limit: int | None) -> list[str]:
+    if not survey.flags and survey.stream.bounded and survey.stream.format.startswith("minari") and step_limit is None:
+        return ["Nothing says how the episodes ended, so they count as interrupted (--column terminated=NAME)."]
     if "truncated" in survey.flags or {"terminated", "done"} <= survey.flags:
         return []
     if step_limit is not None:
@@ -167,6 +170,15 @@ def _about_ends(survey: Survey, step_limit: int | None) -> list[str]:
         return ["Nothing marks a time limit, so rows on both sides of one are taken for one episode "
                 "(--max-episode-steps or --env)."]  # fmt: skip
     return []
+
+
+def _about_joined_columns(survey: Survey, assembler: Assembler) -> Iterator[str]:
+    """Columns that are only numbered, as obs_0 and obs_1 are, were one vector all along."""
+    assert survey.sample is not None
+    for role, casts in (("obs", assembler.observations), ("action", assembler.actions)):
+        names = [name for name, _ in survey.sample.components.get(role, ())]
+        if len(casts) == 1 and len({re.sub(r"\d+", "", name) for name in names}) > 1:
+            yield f"These were joined into one vector, in this order: {listed(names)}. For a Dict's keys, pass --env."
 
 
 def _about_unused_columns(survey: Survey) -> Iterator[str]:

@@ -1,8 +1,11 @@
 import json
 
 import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
 
-from replaystore.store import Store
+from replaystore.store import InvalidError, Store
+from replaystore.store.offline import open_input
 from tests.store.offline import files
 
 EPISODES = files.known((5, "terminated"), (200, "truncated"), action_size=1)
@@ -31,6 +34,26 @@ def test_columns_damage_and_text_from_the_file(cli, tmp_path):
     skipped = cli(*arguments, "--skip-damaged")
     assert "Skipped 1 damaged place" in skipped.out and r"Extras: [red]\x1b[2J." in skipped.out
     assert "ROLE=NAME" in cli("import", source, tmp_path / "store", "--column", "obs").err
+
+
+def test_the_keys_of_a_dict_that_were_joined_are_named_with_the_way_out(cli, tmp_path):
+    source, ones = tmp_path / "a.npz", np.ones((3, 2))
+    np.savez(source, obs_pos=ones, obs_goal=ones, actions=[0, 1, 0], rewards=[0, 0, 1], dones=[0, 0, 1])
+    assert "joined into one vector, in this order: obs_goal, obs_pos." in cli("import", source, tmp_path / "store").out
+    assert "source comes first" in cli("import", tmp_path / "store", source).err
+    (tmp_path / "store").rename(tmp_path / "joined")
+    with pytest.raises(InvalidError, match="import the file again with --env"):
+        open_input(tmp_path / "joined", observation_space=Dict(goal=Box(0, 1, (2,)), wind=Discrete(3)))
+
+
+def test_episode_groups_without_end_flags_say_so(cli, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({"episode_0/observations": np.ones((4, 2)), "episode_0/actions": [0, 1, 0]})
+    assert "episode_0: it has no array named rewards" in cli("import", tmp_path / "a.h5", tmp_path / "store").err
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        file["episode_0/rewards"] = [0.0, 0.0, 1.0]
+    assert "Nothing says how the episodes ended" in cli("import", tmp_path / "a.h5", tmp_path / "store").out
 
 
 def test_export_and_merge_take_a_filter(cli, tmp_path):

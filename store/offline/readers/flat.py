@@ -71,8 +71,12 @@ def read_arrays(paths: Mapping[Path, Path], options: ImportOptions) -> Iterator[
     try:
         details = _details(arrays, notes, options)
     except InvalidError as error:
-        pickled = f". These are object arrays, whose pickles are refused: {', '.join(refused)}" if refused else ""
-        raise InvalidError(f"{error}{pickled}") from None
+        if not refused:
+            raise
+        raise InvalidError(
+            f"these are object arrays, whose pickles are refused: {', '.join(refused)}. Save arrays of numbers, one "
+            f"for each key of a dict, as in obs/position. Without them, {error}"
+        ) from None
     yield Stream("npz", folder, parts, **details)
 
 

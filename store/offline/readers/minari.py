@@ -75,6 +75,8 @@ class _Dataset:
         def rows(start: int, stop: int) -> Columns:
             return {name: self._decoded(name, array, start, stop) for name, array in arrays.items()}
 
+        if ("rewards",) not in arrays:
+            raise ValueError("it has no array named rewards")
         attributes = {name: group.attrs.get(name) for name in ("seed", OURS)}
         length = len(arrays[("rewards",)])
         return self._episode(number, place, length, hdf5.row_bytes(arrays.values()), size, rows, attributes)
