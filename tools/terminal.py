@@ -142,4 +142,4 @@ class _LoggedProgress:
         if time.monotonic() - self._last_shown >= _SECONDS_BETWEEN_LOGGED_PROGRESS:
             self._last_shown = time.monotonic()
             amount = f"{done:,.0f} of {self._total:,.0f}" if self._total else f"{done:,.0f}"
-            error_console.print(f"{self._description}: {amount} {text(note)}".rstrip())
+            error_console.print(f"{self._description}: {amount}{f' ({text(note)})' if note else ''}")

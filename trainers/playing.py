@@ -152,7 +152,10 @@ def _policy(folder: Path, record: Record, network: NetworkFactory | None) -> Pol
 def _env_maker(record: Record, env: str | EnvFactory | None) -> EnvMaker:
     make_env = None if env is None and "env" in record.code else EnvMaker.of(record.config, env)
     if make_env is None:
-        raise InvalidError("This run's configuration does not say how to make its environment. Give it as `env`.")
+        raise InvalidError(
+            "This run's configuration does not say how to make its environment. "
+            "Give it as `env`, or on the command line as --env MODULE:ID."
+        )
     trained_for = record.observation_space, record.action_space
     for name, then, now in zip(("observations", "actions"), trained_for, make_env.spaces(), strict=True):
         if _layout(then) != _layout(now) or (name == "actions" and then != now):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from replaystore.store import DamagedError, InvalidError, Store
+from replaystore.store.repair import repair
 from replaystore.trainers import train
 from tests.trainers.envs import Clock, Unrepeatable, env_id
 from tests.trainers.runs import episodes_of, lines_of, record, same_weights, small, steps_in
@@ -149,6 +150,31 @@ def test_metrics_have_no_torn_or_repeated_line_after_a_crash():
         file.write('{"training_iteration": 7, "ste')
     train(config)
     assert [(line["training_iteration"], line["steps"]) for line in lines_of()] == [(i, 10 * i) for i in range(1, 11)]
+
+
+@pytest.mark.parametrize(("checkpoint_freq", "runners"), [(0, 0), (2, 0), (2, 1)])
+def test_episodes_that_ended_after_the_checkpoint_are_in_the_metrics(checkpoint_freq, runners):
+    options = dict(horizon=7, min_sample_timesteps_per_iteration=20, replay_buffer_config={"path": "shared"})
+    config = small("dqn", "CartPole-v1", checkpoint_freq=checkpoint_freq, num_env_runners=runners, **options)
+    crash(config, at=75)
+    record("shared", "CartPole-v1", 100)
+    line = train(config).metrics
+    ended = [e.total_reward for e in episodes_of("shared") if e.tags and e.ending != "interrupted"]
+    assert (line["episodes_total"], line["episode_reward_mean"]) == (len(ended), pytest.approx(np.mean(ended)))
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_a_run_goes_on_in_its_repaired_store(algorithm):
+    config = small(algorithm, CLOCK, steps=70)
+    before = train(config).metrics
+    os.rename("run/store", "damaged")
+    with open("damaged/reward/c.0", "r+b") as rewards:
+        rewards.seek(8 * 30)
+        rewards.write(b"\1")
+    assert repair(Path("damaged"), Path("run/store")).transitions == 68
+    after = train(config, ["steps=140"]).metrics
+    assert (after["steps"], after["episodes_total"], steps_in()) == (140, 2, 138)
+    assert after["updates"] > before["updates"]
 
 
 def test_a_finished_run_does_nothing_until_steps_is_raised():

@@ -78,7 +78,9 @@ class EnvMaker:
                 return gym.wrappers.AtariPreprocessing(gym.make(source, frameskip=1, **options), frame_skip=skip)
             return gym.make(source, **self.options)
         except (gym.error.Error, ModuleNotFoundError) as error:
-            raise InvalidError(f"env: cannot make {name}: {error}") from error
+            unknown = isinstance(error, gym.error.NameNotFound) and ":" not in name
+            hint = f" If a module of yours registers it, write MODULE:{name}." if unknown else ""
+            raise InvalidError(f"env: cannot make {name}: {error}{hint}") from error
         except (TypeError, KeyError, ValueError) as error:
             if not self.options:
                 raise

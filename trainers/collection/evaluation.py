@@ -3,6 +3,8 @@
 import functools
 import itertools
 import logging
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 LONGEST_EPISODE = 108_000
 """Where the environment has no time limit: the best actions may walk in a circle for ever."""
+
+_SECONDS_WORTH_A_NOTE = 5
 
 Outcome = tuple[float, int]
 """An episode's return and length."""
@@ -79,6 +83,7 @@ class Evaluator:
     ) -> None:
         self._config, self._should_stop = blueprint.config, should_stop
         job = functools.partial(Player, make_env, blueprint.observation_space, self._config.frame_stack)
+        self._seconds = math.inf  # that the last one took
         apart = self._config.evaluation_num_workers > 0
         self._count = max(1, self._config.evaluation_num_workers)
         self._workers = start([job] * self._count, policy, should_stop, name="evaluation worker", apart=apart)
@@ -89,11 +94,15 @@ class Evaluator:
         seeds = rng.integers(2**31, size=self._config.evaluation_duration)
         orders = [share.tolist() or None for share in np.array_split(seeds, self._count)]
         played: dict[int, list[Outcome]] = {}
+        if self._seconds > _SECONDS_WORTH_A_NOTE:
+            log.info(f"Evaluating, with evaluation_duration {len(seeds):,}.")
+        began = time.monotonic()
         while any(orders) and not self._should_stop():
             self._workers.start(orders)
             for worker, answer in enumerate(self._workers.finish()):
                 if answer is not None:
                     played[worker], orders[worker] = answer, None
+        self._seconds = time.monotonic() - began
         return summarise([outcome for worker in sorted(played) for outcome in played[worker]])
 
     def close(self) -> None:

@@ -18,6 +18,22 @@ _MOST_SHOWN = 20
 _ONLY_TO_COLLECT = ["num_env_runners", "num_envs_per_env_runner", "rollout_fragment_length", "training_intensity"]
 EPISODE_METRICS = ["episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean"]
 
+# Stable-Baselines3's and CleanRL's names, where the nearest spelling is no help.
+_THEIR_NAMES = {
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "buffer_size": "replay_buffer_config.capacity",
+    "batch_size": "train_batch_size",
+    "max_grad_norm": "grad_clip",
+    "gae_lambda": "lambda",
+    "ent_coef": "entropy_coeff",
+    "n_epochs": "num_epochs",
+    "clip_range": "clip_param",
+    "net_arch": "model.fcnet_hiddens",
+    "train_freq": "rollout_fragment_length",
+    "gradient_steps": "training_intensity",
+}
+
 
 def fields_of(group: type[Options], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every option by its dotted name, nested ones too."""
@@ -49,6 +65,8 @@ def explain(error: ValidationError, kind: type[Config]) -> str:
 
 def _line(name: str, problems: list[Any], known: dict[str, FieldInfo]) -> str:
     first = problems[0]
+    if first["input"] is None and ":" in name:  # YAML reads {a:1} as the key "a:1"
+        return f"{name} has no value. Put a space after the colon."
     if first["type"] == "extra_forbidden":
         return _unknown(name, list(known))
     reasons = dict.fromkeys(
@@ -73,6 +91,8 @@ def _unknown(name: str, known: list[str]) -> str:
         return f"{name} is an option of {', '.join(owners)}, not of this algorithm. Leave it out."
     if name == "max_episode_steps":
         return f"{name} is not an option here. Set it in input_config for files, or set horizon for the environment."
+    if _THEIR_NAMES.get(name) in known:
+        return f"{name} is not an option. Did you mean {_THEIR_NAMES[name]}?"
     group, _, key = name.rpartition(".")
     names = known + [alias for alias, target in ALIASES.items() if target in known]
     misplaced = [other for other in names if other.rpartition(".")[2] == key]

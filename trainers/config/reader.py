@@ -76,7 +76,7 @@ def _pairs(overrides: Overrides) -> Iterator[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from plain(overrides, "The overrides").items()
         return
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise InvalidError(f"{override} is not KEY=VALUE. Write an override like lr=1e-3, with no spaces round =.")

@@ -33,6 +33,7 @@ from replaystore.trainers.run.checkpoints import Checkpoints, restore_policy
 from replaystore.trainers.run.context import Run
 from replaystore.trainers.run.folder import LOG, Record, claim
 from replaystore.trainers.run.fresh import FreshSteps
+from replaystore.trainers.run.ledger import Ledger
 from replaystore.trainers.run.loop import Callback, Feed, Loop, seed_everything
 from replaystore.trainers.run.metrics import Metrics, reason_to_finish
 from replaystore.trainers.run.replay import Derived, Replay
@@ -114,7 +115,7 @@ def train_one(config: Config, code: UserCode) -> Result:
         if reason and not loop.run.updates:
             log.warning("The run has made no update, so its policy is untrained. Raise steps.")
         if reason:
-            log.info(f"The run in {folder} has finished at step {loop.run.steps:,}: {reason}.")
+            log.info(f"The run in {folder} has finished, as {reason}.")
         else:
             log.info(f"Stopped at step {loop.run.steps:,}, with a checkpoint. Run the same again to go on.")
         return Result(folder, "finished" if reason else "stopped", reason or "", loop.run.steps, loop.metrics.latest)
@@ -165,7 +166,10 @@ class _Assembly:
         spaces = blueprint.observation_space, blueprint.action_space
         Record(run_id, config, *spaces, where, uuid, code.given).save(Path(config.run_dir))
         log.info(f"Training {config.algorithm} on {device}, as run {run_id}.")
-        return Loop(run, learner, feed, collector, evaluator, metrics, self.signals, code.callbacks, code.monitor)
+        ledger = Ledger(store, run_id) if store else None
+        return Loop(
+            run, learner, feed, collector, ledger, evaluator, metrics, self.signals, code.callbacks, code.monitor
+        )
 
     def _executor(self) -> Callable[..., Workers]:
         if self.config.executor == "local":

@@ -24,6 +24,7 @@ from replaystore.trainers.config.options import OffPolicyConfig
 from replaystore.trainers.run.checkpoints import Checkpoints, save_tensors
 from replaystore.trainers.run.context import Run, as_float
 from replaystore.trainers.run.folder import POLICY, VERSION
+from replaystore.trainers.run.ledger import Ledger
 from replaystore.trainers.run.metrics import Metrics, reason_to_finish
 from replaystore.trainers.run.stopping import Stopped, StopSignals
 
@@ -64,6 +65,7 @@ class Loop:
     learner: Learner
     feed: Feed
     collector: Collector | None
+    ledger: Ledger | None
     evaluator: Evaluator | None
     metrics: Metrics
     signals: StopSignals
@@ -80,7 +82,7 @@ class Loop:
         """The store has the last word on the step count: after a kill it is ahead of the checkpoint."""
         run, saved = self.run, checkpoint or {}
         run.steps = self.collector.committed() if self.collector else saved.get("steps", 0)
-        exact = run.steps == saved.get("steps")
+        exact = run.steps == saved.get("steps") and (not self.ledger or self.ledger.is_of_this_store(saved["ledger"]))
         self.feed.open(run.steps, saved.get("feed"), exact)
         run.sampler = self.feed.sampler
         if checkpoint:
@@ -94,6 +96,9 @@ class Loop:
             log.info(f"Resuming at step {run.steps:,}, with the checkpoint of step {checkpoint['steps']:,}.")
         elif run.steps:
             log.info(f"Resuming at step {run.steps:,} with new weights, as there is no checkpoint.")
+        if self.ledger:
+            self.metrics.add_episodes(self.ledger.unreported(saved.get("ledger")) if run.steps else ())
+            self.ledger.settle()
         self.metrics.open(run.steps)
         if self.collector and exact and self.collector.works_apart:
             self.feed.collected([], run.steps, not self.collector.in_round)
@@ -144,7 +149,10 @@ class Loop:
         self._start_collecting(collector)
         reports = collector.finish()
         run.steps = collector.committed()
-        self.metrics.add_episodes(episode for report in reports for episode in report.episodes)
+        cut_short = collector.works_apart and self.signals.received()  # reports may be missing, so a resume counts all
+        if self.ledger and not cut_short:
+            self.metrics.add_episodes(episode for report in reports for episode in report.episodes)
+            self.ledger.settle()
         self.feed.collected(reports, run.steps, not collector.in_round or run.steps >= self._limit)
 
     def _collect_meanwhile(self) -> None:
@@ -212,6 +220,7 @@ class Loop:
             "learner": self.learner.state(),
             "feed": self.feed.state(),
             "collector": self.collector.state() if self.collector else None,
+            "ledger": self.ledger.state() if self.ledger else None,
             "metrics": self.metrics.state(),
             "kept": run._state(),
             "random": _random_state(self.learner.device),

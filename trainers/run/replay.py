@@ -1,6 +1,7 @@
 """What feeds an off-policy learner: samplers over the run's store and its other inputs, at the training intensity."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -14,6 +15,8 @@ from replaystore.store.errors import EmptyError
 from replaystore.trainers.collection.runner import Report
 from replaystore.trainers.config.options import OWN_STEPS, OffPolicyConfig
 from replaystore.trainers.config.values import value_at
+
+log = logging.getLogger(__name__)
 
 Derived = Mapping[str, Callable[[Any], Any] | None]
 
@@ -42,6 +45,8 @@ class Replay:
             self._samplers[name] = self._sampler_for(name, seed)
         shares = {name: (self._samplers[name], value_at(share, steps)) for name, share in self._config.input.items()}
         self.sampler = Mix(shares) if len(shares) > 1 else next(iter(self._samplers.values()))
+        if (total := sum(share for _, share in shares.values())) and len(shares) > 1:
+            log.info(f"Batches are {', '.join(f'{share / total:.0%} {name}' for name, (_, share) in shares.items())}.")
         self._credited = steps
         if state and exact:
             self._owed, self._credited = Fraction(state["owed"]), state["credited"]

@@ -100,7 +100,7 @@ def open_own_store(blueprint: Blueprint, state_size: int, record: Record | None)
     capacity = options.capacity if "capacity" in options.model_fields_set else unless_given
     extras = {STATE: spaces.Box(-np.inf, np.inf, (state_size,), np.float32)} if state_size and not exists else None
     store = Store(path, blueprint.observation_space, blueprint.action_space, capacity=capacity, extras=extras)
-    if record and str(store.uuid) != record.store_uuid:
+    if record and store.uuid != record.store_uuid and not store.counter(f"run-{record.id}"):  # a repaired one has it
         store.close()
         raise moved
     if foreign := [name for name in store.extra_spaces if name != STATE]:

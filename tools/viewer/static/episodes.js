@@ -6,7 +6,7 @@ export function showEpisodes(view) {
   fill(view.root, filterForm(view.query), results);
   const here = (changes) => url("/episodes", { ...view.query, ...changes });
   // The episode page steps through this same list.
-  const href = (episode) => url(`/episodes/${episode.id}`, { where, sort: view.query.sort, order: view.query.sort && order });
+  const href = (episode) => url(`/episodes/${episode.id}`, { where, sort, order });
 
   const heading = (label, field) => {
     const active = field === sort;
