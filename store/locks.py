@@ -1,5 +1,6 @@
 """Locks between processes. The kernel frees a `flock` when its holder dies, so a dead process blocks no one."""
 
+import ctypes
 import fcntl
 import os
 import threading
@@ -16,6 +17,8 @@ Result = TypeVar("Result")
 _EXCLUSIVE = fcntl.LOCK_EX | fcntl.LOCK_NB
 _every_lock: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
 _opening = threading.RLock()
+# `fcntl.flock` first runs the audit hooks, such as filelock's, and a KeyboardInterrupt in one of them cancels the call.
+_uninterruptible_flock = ctypes.CDLL(None).flock
 
 
 class FileLock:
@@ -136,7 +139,7 @@ class Mutex:
                 raise
             finally:
                 self._taken = False
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                _uninterruptible_flock(descriptor, fcntl.LOCK_UN)
 
     def check_not_interrupted(self) -> None:
         """Refuse a signal handler that runs while its own thread holds the lock."""

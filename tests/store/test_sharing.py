@@ -203,6 +203,7 @@ def test_ctrl_c_never_leaves_the_lock_taken(path, no_periodic_sync, frames):
         other = Store(path)._log.commit_lock
         other.timeout = 10
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.addaudithook(lambda *_: sum(range(500)))  # as libraries do; Python code then runs inside system calls
 
         def step_until_interrupted():  # a call of its own, as Python 3.13.0 lets an interrupt in a loop skip `with`
             signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + rng.random()))
