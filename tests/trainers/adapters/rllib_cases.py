@@ -233,7 +233,7 @@ def test_refusals():
         ({"alpah": 1}, "no key 'alpah'"),
         ({"training_starts": 1}, "num_steps_sampled_before_learning_starts"),
         ({"type": "ReservoirReplayBuffer"}, "type must be"),
-        ({"path": None}, "path must be"),
+        ({"path": None}, "path needs"),
         ({"path": "{trial_id}.zarr"}, "only Tune fills in"),
     ]:
         with pytest.raises(InvalidError, match=message):
