@@ -66,10 +66,10 @@ FIGURES = {
     },
     "evaluations": {
         "Prioritized DQN, CartPole": ["prioritized-dqn"],
-        "SAC, LunarLander": ["lunarlander"],
         "SAC, Pendulum, and an expert's file": ["short-sac-with-file", "short-sac"],
         "IQL, Pendulum (a step is an update)": ["iql"],
     },
+    "lunarlander": {"SAC, LunarLander": ["lunarlander"]},
 }
 
 
@@ -217,15 +217,15 @@ def report(arguments: argparse.Namespace) -> None:
             print(f"{name}: {theirs / ours:.2f} times as fast as {THEIRS}")
     if arguments.images:
         for figure, panels in FIGURES.items():
-            libraries = (OURS,) if figure == "evaluations" else (OURS, THEIRS)  # theirs are of training episodes
-            draw(panels, libraries, groups, arguments.images / f"training-{figure}.png")
+            libraries = (OURS, THEIRS) if figure == "learning" else (OURS,)  # theirs are of training episodes
+            if measured := {title: names for title, names in panels.items() if groups[names[0], OURS]}:
+                draw(measured, libraries, groups, arguments.images / f"training-{figure}.png")
 
 
 def draw(panels: dict[str, list[str]], libraries: tuple[str, ...], groups: dict[Any, list[Any]], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    panels = {title: names for title, names in panels.items() if groups[names[0], OURS]}
     columns, rows = min(len(panels), 2), (len(panels) + 1) // 2
     figure = Figure(figsize=(4.5 * columns, 2.8 * rows), layout="constrained")
     for place, (title, names) in enumerate(panels.items(), 1):

@@ -12,6 +12,7 @@ train_batch_size: 256
 initial_alpha: 0.2
 target_entropy: auto
 twin_q: true
+n_step: 3
 model: {fcnet_hiddens: [256, 256]}
 
 # An update for every two steps. Longer turns spare messages between the processes.
@@ -30,4 +31,6 @@ replay_buffer_config:
 evaluation_num_workers: 1
 evaluation_interval: 10
 evaluation_duration: 20
-stop: {evaluation/episode_reward_mean: 200}
+
+# The mean of the last 100 training episodes. A single evaluation can pass 200 by luck.
+stop: {episode_reward_mean: 200}
