@@ -12,7 +12,7 @@ train_batch_size: 256
 initial_alpha: 0.2
 target_entropy: auto
 twin_q: true
-n_step: 3
+n_step: 5
 model: {fcnet_hiddens: [256, 256]}
 
 # An update for every two steps. Longer turns spare messages between the processes.
