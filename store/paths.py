@@ -10,6 +10,7 @@ from replaystore.store.errors import DamagedError, InvalidError
 from replaystore.store.metadata import CONTROL
 
 RUN_FILE = "run.json"
+OWN_STEPS = "sampler"  # in `input`, the one name that is not a path
 
 
 def local_path(path: Any, label: str) -> Path:

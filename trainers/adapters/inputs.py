@@ -14,9 +14,8 @@ from rich.progress import Progress
 from replaystore.store import InvalidError, Store
 from replaystore.store.offline import open_input
 from replaystore.store.offline.options import options_by_source, shared_options
-from replaystore.store.paths import local_path, store_of
+from replaystore.store.paths import OWN_STEPS, local_path, store_of
 from replaystore.store.values import real_number
-from replaystore.trainers.config.options import OWN_STEPS
 
 
 def absolute(path: Any, label: str) -> str:

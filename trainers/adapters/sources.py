@@ -9,8 +9,9 @@ from gymnasium import Space
 from replaystore.sampler import Mix, Prioritized, Sampler, Uniform
 from replaystore.sampler.windows import Window
 from replaystore.store import NotFoundError, Store
+from replaystore.store.paths import OWN_STEPS
 from replaystore.store.values import plain_tags, whole_number
-from replaystore.trainers.adapters.inputs import OWN_STEPS, Inputs, absolute
+from replaystore.trainers.adapters.inputs import Inputs, absolute
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from replaystore.store.paths import OWN_STEPS
 from replaystore.trainers.config.sections import (
     DEFAULT_CAPACITY,
     ExplorationConfig,
@@ -30,8 +31,6 @@ from replaystore.trainers.config.values import (
     knots_of,
     value_at,
 )
-
-OWN_STEPS = "sampler"
 
 
 class Config(Options):

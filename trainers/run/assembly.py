@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from replaystore.store import Store
 from replaystore.store.errors import InvalidError, ReplayStoreError
-from replaystore.store.paths import is_run
+from replaystore.store.paths import OWN_STEPS, is_run
 from replaystore.store.spaces import same_space
 from replaystore.trainers.algorithms.catalogue import LEARNERS
 from replaystore.trainers.algorithms.learner import Hooks, Learner
@@ -26,7 +26,7 @@ from replaystore.trainers.collection.evaluation import Evaluator
 from replaystore.trainers.collection.runner import RunnerJob
 from replaystore.trainers.collection.workers import Workers, start_workers
 from replaystore.trainers.config.mistakes import cautions
-from replaystore.trainers.config.options import OWN_STEPS, Config, OffPolicyConfig, PPOConfig
+from replaystore.trainers.config.options import Config, OffPolicyConfig, PPOConfig
 from replaystore.trainers.networks.devices import keep_freed_memory, place
 from replaystore.trainers.networks.encoders import Blueprint, NetworkFactory
 from replaystore.trainers.run.checkpoints import Checkpoints, restore_policy

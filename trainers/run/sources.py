@@ -11,9 +11,9 @@ from gymnasium import Space, spaces
 
 from replaystore.store import Store
 from replaystore.store.errors import InvalidError, NotFoundError
-from replaystore.store.paths import store_of
+from replaystore.store.paths import OWN_STEPS, store_of
 from replaystore.trainers.config.mistakes import suggestion
-from replaystore.trainers.config.options import OWN_STEPS, Config
+from replaystore.trainers.config.options import Config
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.policies import STATE
 from replaystore.trainers.run.folder import Record

@@ -25,5 +25,4 @@ def test_an_adapter_imports_no_other_library_and_no_training_loop(extra):
     script = f"import sys, replaystore.trainers.adapters.{extra}; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert set(LIBRARIES.values()) & set(modules) == {LIBRARIES[extra]}
-    parts = {name.split(".")[2] for name in modules if name.startswith("replaystore.trainers.")}
-    assert parts - {"config"} == {"adapters"}  # `input` is spelled as in a run's options
+    assert {name.split(".")[2] for name in modules if name.startswith("replaystore.trainers.")} == {"adapters"}
