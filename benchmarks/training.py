@@ -34,6 +34,7 @@ ZOO_PPO = ["num_epochs=20", "gamma=0.98", "lambda=0.8"]  # RL Baselines3 Zoo's, 
 ONE_STEP = ["n_step=1", "rollout_fragment_length=auto", "training_intensity=null", "evaluation_duration=10"]
 ONE_UPDATE_A_ROUND = [*ONE_STEP, "steps=300000", "stop=null"]
 UNIFORM = "replay_buffer_config={capacity: 1000000, training_starts: 18000, prioritized_replay: false}"
+ONE_PROCESS = ["num_env_runners=0", "num_envs_per_env_runner=5", "evaluation_interval=null", "evaluation_num_workers=0"]
 NORMALIZED = "actions_in_input_normalized=true"
 
 
@@ -57,8 +58,10 @@ EXPERIMENTS = {
     "short-sac": Experiment("pendulum_sac", EARLY_SAC, (OURS, THEIRS)),
     "short-sac-with-file": Experiment("pendulum_sac", [*EARLY_SAC, "input={EXPERT: 0.5, sampler: 0.5}", NORMALIZED]),
     "lunarlander": Experiment("lunarlander_sac", []),
+    "lunarlander-as-typed": Experiment("lunarlander_sac", ONE_STEP),
     "lunarlander-prioritized": Experiment("lunarlander_sac", ONE_UPDATE_A_ROUND),
     "lunarlander-uniform": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, UNIFORM], (OURS, THEIRS)),
+    "lunarlander-one-process": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, UNIFORM, *ONE_PROCESS]),
     "adamw-dqn": Experiment("cartpole_dqn_adamw", []),
 }
 

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from replaystore.trainers.networks.products import affine, gains_by_onednn
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": lambda: nn.ReLU(inplace=True),
@@ -17,6 +20,16 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 Linear = Callable[[int, int], nn.Module]
+Layer = Callable[[Tensor], Tensor]
+
+
+class Dense(nn.Linear):
+    """torch's layer, with the faster product where there is one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if gains_by_onednn(x, self.in_features * self.out_features):
+            return affine(x, self.weight.T, self.bias)
+        return functional.linear(x, self.weight, self.bias)
 
 
 class Stack(nn.Sequential):
@@ -27,7 +40,7 @@ class Stack(nn.Sequential):
         width: int,
         hiddens: Sequence[int],
         activation: str,
-        linear: Linear = nn.Linear,
+        linear: Linear = Dense,
         norm: Callable[[int], nn.Module] | None = None,
     ) -> None:
         super().__init__()
@@ -76,6 +89,10 @@ class EnsembleLinear(nn.Module):
             return (x * weight.mT).sum(2, keepdim=True) + bias
         return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
 
+    def apart(self) -> list[Layer]:
+        """Each member as a layer of its own."""
+        return [partial(affine, weight=w, bias=b) for w, b in zip(self.weight, self.bias[:, 0], strict=True)]
+
 
 class EnsembleLayerNorm(nn.Module):
     def __init__(self, members: int, width: int) -> None:
@@ -86,6 +103,11 @@ class EnsembleLayerNorm(nn.Module):
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
         weight, bias = (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
         return torch.addcmul(bias, functional.layer_norm(x, x.shape[-1:]), weight)
+
+    def apart(self) -> list[Layer]:
+        """Each member as a layer of its own."""
+        pairs = zip(self.weight[:, 0], self.bias[:, 0], strict=True)
+        return [partial(functional.layer_norm, normalized_shape=w.shape, weight=w, bias=b) for w, b in pairs]
 
 
 class RunningMoments(nn.Module):

@@ -1,0 +1,72 @@
+"""oneDNN's product against torch's own, on any processor that has oneDNN."""
+
+import pytest
+import torch
+from gymnasium import spaces
+from torch.autograd import forward_ad
+
+from replaystore.trainers.config.reader import read_trials
+from replaystore.trainers.networks import Blueprint, Critics, Trunk, products
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+ROWS = 130
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made, multiply = [], products._multiply
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(products, "_multiply", lambda *arguments: made.append(1) or multiply(*arguments))
+    return made
+
+
+def blueprint(**options):
+    torch.manual_seed(0)
+    model = {"fcnet_hiddens": [250, 270], "fcnet_activation": "tanh"}
+    config = read_trials({"algorithm": "sac", "model": model, **options})[0].config
+    return Blueprint(config, spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2,)))
+
+
+def derivatives(network, output, obs):
+    """The output, its slope, and the weights' gradients under a penalty on that slope."""
+    (slope,) = torch.autograd.grad(output.sum(), obs, create_graph=True)
+    return output, slope, *torch.autograd.grad(output.square().mean() + slope.square().mean(), [*network.parameters()])
+
+
+@pytest.mark.parametrize("case", ["trunk", "twins", "some of an ensemble with layer norm"])
+def test_values_and_derivatives_are_torchs(case, calls, monkeypatch):
+    ensemble = {"num_critics": 4, "critic_layer_norm": True} if "ensemble" in case else {}
+    network = Trunk(blueprint()) if case == "trunk" else Critics(blueprint(**ensemble), 2)
+    for weights in network.parameters():
+        weights.data += 0.05 * torch.randn_like(weights)
+    obs = torch.randn(ROWS, 3, requires_grad=True)
+    rest = () if case == "trunk" else (torch.rand(ROWS, 2), torch.tensor([3, 1]) if ensemble else None)
+    fast = derivatives(network, network(obs, *rest), obs)
+    assert calls
+    calls.clear()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.testing.assert_close(fast, derivatives(network, network(obs, *rest), obs), rtol=1e-3, atol=1e-4)
+    assert not calls
+
+
+def test_no_gradient_is_computed_for_weights_that_want_none(calls):
+    critics, action = Critics(blueprint(), 2), torch.rand(ROWS, 2, requires_grad=True)
+    critics(torch.randn(ROWS, 3), action).sum().backward(inputs=[action])
+    assert len(calls) == 4  # for each critic, one forwards and one back
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_traces_or_transforms_a_network_gets_torchs_product(calls):
+    layers, x = Trunk(blueprint()).layers, torch.randn(ROWS, 3)
+    expected = layers(x)
+    calls.clear()
+    torch.testing.assert_close(torch.jit.trace(layers, x, check_trace=False)(x), expected)
+    torch.testing.assert_close(torch.export.export(layers, (x,)).module()(x), expected)
+    torch.testing.assert_close(torch.fx.symbolic_trace(layers)(x), expected)
+    torch.testing.assert_close(torch.func.vmap(layers)(x[None])[0], expected)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layers(forward_ad.make_dual(x, x))).tangent
+    torch.testing.assert_close(tangent, torch.func.jvp(layers, (x,), (x,))[1])
+    with torch.autocast("cpu"):
+        assert layers(x).dtype == torch.bfloat16
+    assert not calls

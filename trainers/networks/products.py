@@ -1,0 +1,67 @@
+"""The matrix product of a dense layer, through oneDNN where that is faster than torch's own choice.
+
+torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN comes with torch too, uses
+it, and takes half the time.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LEAST_MULTIPLICATIONS = 2**23
+"""Below this, the call costs as much as it saves."""
+
+
+@functools.cache
+def _is_amd_with_avx512() -> bool:
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and bool(abilities.get("sse4a") and abilities.get("avx512_f"))  # only AMD has SSE4a
+
+
+def gains_by_onednn(x: Tensor, weights: int) -> bool:
+    """For rows `x` and a matrix of so many `weights`. What traces or transforms a network gets torch's product."""
+    return (
+        type(x) is Tensor
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and x.ndim == 2
+        and x.shape[0] * weights >= _LEAST_MULTIPLICATIONS
+        and x.is_cpu
+        and x.dtype is torch.float32
+        and _is_amd_with_avx512()
+        and torch.backends.mkldnn.enabled
+        and not torch.is_autocast_enabled("cpu")
+        and not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    )
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`x @ weight + bias`, for a `weight` that is a view of a parameter."""
+    return _product(x, weight, bias) if gains_by_onednn(x, weight.numel()) else torch.addmm(bias, x, weight)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (_Product.apply if torch.is_grad_enabled() else _multiply)(x, weight, bias)
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight.T, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _multiply(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        of_weight = None
+        if wants_weight and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
+            of_weight = _product(x.T, gradient) if weight.is_contiguous() else _product(gradient.T, x).T
+        return _product(gradient, weight.T) if wants_x else None, of_weight, gradient.sum(0) if wants_bias else None
