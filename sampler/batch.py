@@ -87,7 +87,16 @@ class Batch(dict[str, Any]):
         import torch
 
         device = torch.device(device)
-        return map_batch(lambda array: array if is_text_array(array) else torch.as_tensor(array, device=device), self)
+        on_cpu = device.type == "cpu"
+
+        def tensor(array: Any) -> Any:
+            if is_text_array(array):
+                return array
+            if on_cpu and type(array) is np.ndarray:
+                return torch.from_numpy(array)  # four times as fast
+            return torch.as_tensor(array, device=device)
+
+        return map_batch(tensor, self)
 
     def split(self, length: int) -> "Batch":
         """Cut each sequence into chunks of `length` steps, for truncated backpropagation, and return those as a batch.

@@ -33,15 +33,18 @@ class QPolicy(Policy):
         self._noisy_layers = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
 
     def scores(self, obs: Any) -> Tensor:
-        """(B, actions, atoms): the logits of each action's return, or with one atom its Q-value."""
+        """Q-values of shape (B, actions), or with several atoms the logits of returns, (B, actions, atoms)."""
         features = self.trunk(obs)
-        scores = self.head(features).view(len(features), self.actions.size, -1)
+        scores = self._by_action(self.head(features))
         if self.value_head is None:
             return scores
-        return self.value_head(features)[:, None] + scores - scores.mean(1, keepdim=True)
+        return self._by_action(self.value_head(features)) + scores - scores.mean(1, keepdim=True)
+
+    def _by_action(self, outputs: Tensor) -> Tensor:
+        return outputs if self._config.num_atoms == 1 else outputs.unflatten(1, (-1, self._config.num_atoms))
 
     def q_values(self, scores: Tensor) -> Tensor:
-        return scores.squeeze(2) if self._config.num_atoms == 1 else scores.softmax(2) @ self.atoms
+        return scores if self._config.num_atoms == 1 else scores.softmax(2) @ self.atoms
 
     def forward(self, obs: Any) -> Tensor:
         return self.q_values(self.scores(obs))
@@ -54,10 +57,11 @@ class QPolicy(Policy):
         rng, mask = turn.rng, turn.action_mask
         if rng is None:
             return self.actions.choose(masked(self._without_noise(obs), mask), None)
-        at_random = rng.random(turn.rows) < self._config.epsilon_at(turn.steps)
-        choice = np.zeros(turn.rows, np.int64) if at_random.all() else masked(self(obs), mask).cpu().numpy().argmax(1)
-        if at_random.any() and mask is None:
-            choice[at_random] = rng.integers(self.actions.size, size=at_random.sum())
+        at_random = rng.random(rows := turn.rows) < self._config.epsilon_at(turn.steps)
+        count = np.count_nonzero(at_random)
+        choice = np.zeros(rows, np.int64) if count == rows else masked(self(obs), mask).cpu().numpy().argmax(1)
+        if count and mask is None:
+            choice[at_random] = rng.integers(self.actions.size, size=count)
         elif mask is not None:
             choice[at_random] = (rng.random(mask.shape) + mask).argmax(1)[at_random]
         return self.actions.to_env(choice)
@@ -97,7 +101,7 @@ class DQN(Learner):
         scores = _of_action(policy.scores(batch["obs"]), policy.actions.index(batch["action"]))
 
         if config.num_atoms == 1:
-            q, target = scores.squeeze(1), reward + discount * next_scores.squeeze(1)
+            q, target = scores, reward + discount * next_scores
             loss_function = functional.huber_loss if config.td_error_loss_fn == "huber" else functional.mse_loss
             losses = loss_function(q, target, reduction="none")
             errors = q.detach() - target
@@ -107,14 +111,15 @@ class DQN(Learner):
             q = scores.detach().softmax(1) @ policy.atoms
             errors = losses.detach() + torch.xlogy(target, target).sum(1)  # the KL divergence
 
-        loss = (batch["weight"] * losses).mean()
+        loss = losses.dot(batch["weight"] / len(losses))
         stats = {"loss": loss, "q_mean": q.detach().mean()}
         self.optimizer.minimize(self.with_extra_loss(loss, batch, stats))
         return UpdateResult(stats, errors)
 
 
 def _of_action(scores: Tensor, action: Tensor) -> Tensor:
-    return scores.gather(1, action.view(-1, 1, 1).expand(-1, 1, scores.shape[2])).squeeze(1)
+    places = action.view(-1, 1) if scores.ndim == 2 else action.view(-1, 1, 1).expand(-1, 1, scores.shape[2])
+    return scores.gather(1, places).squeeze(1)
 
 
 def project(mass: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:

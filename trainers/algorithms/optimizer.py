@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from replaystore.store.errors import InvalidError
 from replaystore.trainers.config.mistakes import suggestion
@@ -24,7 +23,8 @@ class Optimizer:
         self._rate_on_device: Tensor | None = None
         kind, arguments = resolve(config.optimizer, self._parameters[0].device)
         eps = arguments.get("eps", 1e-8)
-        if kind is torch.optim.Adam and {**arguments, "eps": eps} == {"fused": True, "eps": eps} and _is_positive(eps):
+        is_plain = kind is torch.optim.Adam and {**arguments, "eps": eps} == {"fused": True, "eps": eps}
+        if is_plain and _is_positive(eps) and len({(p.device, p.dtype) for p in self._parameters}) == 1:
             self._rule: _PlainAdam | _TorchRule = _PlainAdam(self._parameters, eps)
         else:
             self._rule = _TorchRule(kind, self._parameters, arguments)
@@ -63,12 +63,11 @@ class Optimizer:
 
 
 def _clip(gradients: list[Tensor], most: float) -> None:
-    norm = torch.stack(torch._foreach_norm(gradients)).norm()  # noqa: SLF001 (torch documents it)
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))  # noqa: SLF001 (torch documents it)
     if not norm.is_cpu:
         torch._foreach_mul_(gradients, (most / norm).clamp(max=1))
     elif (size := float(norm)) > most:  # here it costs nothing to look, and mostly saves the work
-        for gradient in gradients:
-            gradient.mul_(most / size)
+        torch._foreach_mul_(gradients, norm.new_full((), most / size))
 
 
 class _TorchRule:
@@ -95,7 +94,7 @@ class _TorchRule:
 
 
 class _PlainAdam:
-    """The step and the state of `torch.optim.Adam(fused=True)`, through torch's function instead of its class.
+    """The step and the state of `torch.optim.Adam(fused=True)`, through torch's kernel, for one device and dtype.
 
     The class takes seconds to import the compiler, and its bookkeeping is a sixth of a small network's update.
     """
@@ -104,9 +103,10 @@ class _PlainAdam:
 
     def __init__(self, parameters: list[nn.Parameter], eps: float) -> None:
         self._parameters, self._eps, self._taken = parameters, eps, 0
+        self._counts = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
         self._state = [
-            {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(()).float()}
-            for p in parameters
+            {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": count}
+            for p, count in zip(parameters, self._counts, strict=True)
         ]
 
     def make_capturable(self) -> None:
@@ -117,8 +117,10 @@ class _PlainAdam:
         pairs = zip(self._parameters, self._state, strict=True)
         rows = [(p, grad, *state.values()) for p, state in pairs if (grad := p.grad) is not None]
         weights, gradients, means, squares, counts = map(list, zip(*rows, strict=True))
+        for count in counts if len(counts) < len(self._state) else [self._counts]:
+            count.add_(1)
         options: dict[str, Any] = dict(beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False)
-        adam(weights, gradients, means, squares, [], counts, fused=True, lr=lr, eps=self._eps, **options)
+        torch._fused_adam_(weights, gradients, means, squares, [], counts, lr=lr, eps=self._eps, **options)
         self._taken += 1
         # A dead unit's moments decay into subnormal numbers, on which some processors crawl.
         if self._taken % 64 == 0 and weights[0].is_cpu:

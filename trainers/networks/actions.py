@@ -40,7 +40,7 @@ class DiscreteActions(nn.Module):
 
     def index(self, action: Tensor) -> Tensor:
         """Return each action's place in an output, which counts from 0 whatever the space's `start`."""
-        return action.long() - self._start
+        return action.long() - self._start if self._start else action.long()
 
     def to_env(self, index: np.ndarray) -> np.ndarray:
         """Return the environment's action for each index."""

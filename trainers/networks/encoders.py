@@ -144,8 +144,11 @@ class Encoder(nn.Module):
         super().__init__()
         self._space = space
         self.parts = nn.ModuleList(_part(leaf, config) for leaf in leaf_spaces(space))
+        self._is_plain = isinstance(space, spaces.Box) and isinstance(self.parts[0], _Flat)
 
-    def forward(self, obs: object) -> Tensor:
+    def forward(self, obs: Any) -> Tensor:
+        if self._is_plain:  # for a small network, each call of a module counts
+            return _flat(obs)
         features = [part(leaf) for part, leaf in zip(self.parts, flatten(self._space, obs), strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
@@ -172,9 +175,12 @@ def _part(space: spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.Mult
     return _Convolutions(space, config) if is_convolved(space, config) else _Flat()
 
 
+def _flat(x: Tensor) -> Tensor:
+    return (x if x.ndim == 2 else x.reshape(len(x), -1)).float()
+
+
 class _Flat(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return (x if x.ndim == 2 else x.reshape(len(x), -1)).float()
+    forward = staticmethod(_flat)
 
 
 class _OneHot(nn.Module):

@@ -39,7 +39,7 @@ class Turn:
     @property
     def rows(self) -> int:
         """The number of observations."""
-        return len(self.state)
+        return self.state.shape[0]
 
 
 class Policy(nn.Module):
