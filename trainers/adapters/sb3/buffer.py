@@ -26,11 +26,11 @@ from stable_baselines3.her import GoalSelectionStrategy
 from replaystore.sampler import Batch, Mix, Prioritized, Sampler, Sequences, Transitions, Uniform
 from replaystore.store import InvalidError, StateError, Store, UnknownKeyError
 from replaystore.store.spaces import map_arrays
-from replaystore.store.writing.writer import VectorWriter
 from replaystore.trainers.adapters.folding import fold
 from replaystore.trainers.adapters.inputs import absolute
 from replaystore.trainers.adapters.sb3 import conversions
-from replaystore.trainers.adapters.sb3.conversions import Layout, by_key
+from replaystore.trainers.adapters.sb3.conversions import Layout
+from replaystore.trainers.adapters.sb3.episodes import EpisodeWriter, Step
 from replaystore.trainers.adapters.sb3.her import HerOptions, has_goals
 from replaystore.trainers.adapters.sources import Sources
 
@@ -50,12 +50,6 @@ def _model_in(method: str) -> Any:
         if frame.f_code.co_name == method and isinstance(model := frame.f_locals.get("self"), OffPolicyAlgorithm):
             return model
     return None
-
-
-def _fingerprints(obs: Any) -> list[list[bytes]]:
-    """For each environment, what tells its observation from any other, NaN or not."""
-    parts = [part for _, part in sorted(by_key(obs).items())]
-    return [[part[env].tobytes() for part in parts] for env in range(len(parts[0]))]
 
 
 class StoreReplayBuffer(ReplayBuffer):
@@ -159,11 +153,9 @@ class StoreReplayBuffer(ReplayBuffer):
 
     def _forget(self) -> None:
         self._opened: tuple[Store, Layout] | None = None
-        self._writer: VectorWriter | None = None
-        self._latest: list[list[bytes] | None] = []  # where each environment's open episode stands
-        self._reset_infos: dict[int, Any] = {}  # where the last step ended an episode: as given, and a copy
+        self._writer: EpisodeWriter | None = None
         self._samplers: dict[tuple[Any, ...], Sampler | Mix] = {}
-        self._revisable: list[tuple[Any, np.ndarray]] | None = []  # the steps taken as scaled, and their episodes
+        self._revisable: list[tuple[Step, np.ndarray]] | None = []  # the steps taken as scaled, and their episodes
 
     def _open(self, obs: Any = None, action: np.ndarray | None = None) -> tuple[Store, Layout]:
         if self._opened is None:
@@ -225,22 +217,22 @@ class StoreReplayBuffer(ReplayBuffer):
             self._her.set_env(model.env)
             self._her.check_env()
         self._open(obs, action)
-        step = obs, next_obs, action, reward, done, infos
+        step = Step(obs, next_obs, action, reward, done, infos)
         if model is not None or self._scaled_actions is not None or not conversions.is_rescaled(self._scale(False)):
             if self._revisable:  # a model may go on with those episodes
                 self._revisable = None
-            self._commit(*step, model)
+            self._commit(step, model)
         elif conversions.are_unscaled(self.action_space, action):
             self._take_as_unscaled(action)
-            self._commit(*step)
+            self._commit(step)
         else:
             self._commit_as_scaled(step)
 
-    def _commit_as_scaled(self, step: Any) -> None:
+    def _commit_as_scaled(self, step: Step) -> None:
         """Scaled is Stable-Baselines3's way, but CleanRL's loops give the same buffers their actions as they are."""
         if self._revisable == []:
             self._close_writer()  # so that these episodes have no other steps
-        episodes = self._commit(*step)
+        episodes = self._commit(step)
         if self._revisable is None or len(self._revisable) == _REVISABLE or (episodes < 0).any():
             self._revisable = None
         else:
@@ -261,80 +253,38 @@ class StoreReplayBuffer(ReplayBuffer):
                 with contextlib.suppress(UnknownKeyError):  # it is evicted
                     self.store.delete(episode)
             for step, _ in earlier:
-                self._commit(*step)
+                self._commit(step)
 
-    def _commit(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any, model: Any = None
-    ) -> np.ndarray:
-        """Returns the id of each step's episode, or -1 for an episode that has ended with its first step."""
-        (store, layout), count = self._open(), len(done)
-        writer = self._writer_for(count, store, model)
-        latest, self._latest = self._latest, [None] * count
-        next_obs, has_final = self._with_finals(next_obs, done, infos, model) if done.any() else (next_obs, True)
-        obs, next_obs = layout.for_store(obs), layout.for_store(next_obs)
-
-        # Nothing tells a buffer of a reset between two calls of learn(), or of a step that a callback cut off.
-        begun = [now != before for now, before in zip(_fingerprints(obs), latest, strict=True)]
-        first_infos = self._first_infos(model, done) if store.info_spaces else None
-        if any(begun):
-            writer.reset(obs, info=first_infos, mask=begun)
-
+    def _commit(self, step: Step, model: Any = None) -> np.ndarray:
+        """Returns what `EpisodeWriter.commit` does."""
+        writer, action = self._writer_for(len(step.done), model), step.action
         if (box := self._scale(model is not None)) is not None:
             action = conversions.unscaled(box, action)
-            if conversions.is_integer_box(store.action_space) or (
+            if conversions.is_integer_box(self.store.action_space) or (
                 conversions.is_integer_box(box) and not self._serves_model
             ):
                 action = np.where(np.isclose(action, whole := np.rint(action), 1e-6, 1e-4), whole, action)
-        truncated = done & [bool(info.get("TimeLimit.truncated")) for info in infos]
-        episodes = writer.episode_ids
-        writer.step(
-            action, next_obs, reward, done & ~truncated, truncated, info=list(infos), has_final_observation=has_final
-        )
-        self._latest = [None if ended else now for now, ended in zip(_fingerprints(next_obs), done, strict=True)]
-        return np.maximum(episodes, writer.episode_ids)
-
-    def _first_infos(self, model: Any, done: np.ndarray) -> list[Any] | None:
-        """For each environment, the info of the reset that its episode began with.
-
-        Only the innermost VecEnv has those, and a step that ends an episode replaces the episode's own.
-        """
-        if model is None:
-            return None
-        now, before = model.env.unwrapped.reset_infos, self._reset_infos
-        if model.num_timesteps == model.n_envs:  # learn() has reset them all
-            before = {}
-        self._reset_infos = {env: (now[env], copy.deepcopy(now[env])) for env in np.flatnonzero(done).tolist()}
-        kept = (before.get(env, (None, None)) for env in range(len(done)))
-        return [copied if done[env] or now[env] is given else now[env] for env, (given, copied) in enumerate(kept)]
+        return writer.commit(step._replace(action=action), model)
 
     def _close_writer(self) -> None:
         if self._writer is not None:
             self._writer.close()
         self._writer = None
 
-    def _writer_for(self, count: int, store: Store, model: Any) -> VectorWriter:
-        if self._writer is None or len(self._latest) != count:
+    def _writer_for(self, count: int, model: Any) -> EpisodeWriter:
+        if self._writer is None or self._writer.count != count:
+            store, layout = self._open()
             if self._her is None and has_goals(self.observation_space) and model is not None:
                 log.warning(
                     "The observations have goals, but hindsight is off. Give replay_buffer_kwargs n_sampled_goal=4 to "
                     "relabel as HerReplayBuffer does, or 0 to stay without."
                 )
             self._close_writer()
-            self._writer, self._latest = store.vector_writer(count, self._sources.tags), [None] * count
+            self._writer = EpisodeWriter(store, layout, count, self._sources.tags)
             if model is not None and (path := model.replay_buffer_kwargs.get("path")) is not None:
                 is_its_own = absolute(path, "path") == self._sources.path
                 model.replay_store = {"path": str(path), "uuid": store.uuid} if is_its_own else None
         return self._writer
-
-    def _with_finals(self, next_obs: Any, done: np.ndarray, infos: Any, model: Any) -> tuple[Any, np.ndarray]:
-        """With the final observations as the environments gave them, and for each environment whether that is so."""
-        parts, known = {key: part.copy() for key, part in by_key(next_obs).items()}, np.ones_like(done)
-        for env in np.flatnonzero(done):
-            final = conversions.final_observation({key: part[env] for key, part in parts.items()}, infos[env], model)
-            known[env] = final is not None
-            for key, part in (final or {}).items():
-                parts[key][env] = part
-        return parts.get(None, parts), known
 
     def _sampler(self, selection: Uniform | Prioritized, by_step: bool) -> Sampler | Mix:
         _, layout = self._open()
@@ -421,20 +371,12 @@ class StoreReplayBuffer(ReplayBuffer):
         self._forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **self.__dict__,
-            "_opened": None,
-            "_writer": None,
-            "_latest": [],
-            "_samplers": {},
-            "_revisable": [],
-            "_reset_infos": {},
-        }
+        return {**self.__dict__, "_opened": None, "_writer": None, "_samplers": {}, "_revisable": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget()
         self.__dict__.update(state)
-        model = _model_in("load_replay_buffer")
+        model = _model_in("load_replay_buffer")  # not left to loading.py, as this very call may be what imports it
         own = getattr(model, "replay_buffer", None)
         is_same_store = isinstance(own, StoreReplayBuffer) and self._sources.move_to(own._sources)  # noqa: SLF001
         if is_same_store and model.replay_buffer_kwargs.keys() - {"path"}:  # the model's options are the later ones
