@@ -58,7 +58,6 @@ EXPERIMENTS = {
     "short-sac": Experiment("pendulum_sac", EARLY_SAC, (OURS, THEIRS)),
     "short-sac-with-file": Experiment("pendulum_sac", [*EARLY_SAC, "input={EXPERT: 0.5, sampler: 0.5}", NORMALIZED]),
     "lunarlander": Experiment("lunarlander_sac", []),
-    "lunarlander-as-typed": Experiment("lunarlander_sac", ONE_STEP),
     "lunarlander-prioritized": Experiment("lunarlander_sac", ONE_UPDATE_A_ROUND),
     "lunarlander-uniform": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, UNIFORM], (OURS, THEIRS)),
     "lunarlander-one-process": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, UNIFORM, *ONE_PROCESS]),
@@ -78,7 +77,11 @@ FIGURES = {
         "IQL, Pendulum (a step is an update)": ["iql"],
     },
     "lunarlander": {
-        "SAC, LunarLander, an update a round": ["lunarlander-prioritized", "lunarlander-uniform"],
+        "SAC, LunarLander, an update a round": [
+            "lunarlander-prioritized",
+            "lunarlander-uniform",
+            "lunarlander-one-process",
+        ],
         "SAC, LunarLander, the example": ["lunarlander"],
     },
 }

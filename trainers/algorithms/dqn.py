@@ -26,7 +26,7 @@ class QPolicy(Policy):
             raise InvalidError(f"dqn needs Discrete actions, not {blueprint.action_space}. For Box, use sac or ppo.")
         linear: Any = partial(NoisyLinear, sigma0=config.sigma0) if config.noisy else nn.Linear
         self.actions = DiscreteActions(blueprint.action_space)
-        self.trunk = Trunk(blueprint, linear)
+        self.trunk = Trunk(blueprint, linear) if config.noisy else Trunk(blueprint)
         self.head = linear(self.trunk.width, self.actions.size * config.num_atoms)
         self.value_head = linear(self.trunk.width, config.num_atoms) if config.dueling else None
         self.register_buffer("atoms", torch.linspace(config.v_min, config.v_max, config.num_atoms), persistent=False)
@@ -57,7 +57,8 @@ class QPolicy(Policy):
         rng, mask = turn.rng, turn.action_mask
         if rng is None:
             return self.actions.choose(masked(self._without_noise(obs), mask), None)
-        at_random = rng.random(rows := turn.rows) < self._config.epsilon_at(turn.steps)
+        rows = turn.rows
+        at_random = rng.random(rows) < self._config.epsilon_at(turn.steps)
         count = np.count_nonzero(at_random)
         choice = np.zeros(rows, np.int64) if count == rows else masked(self(obs), mask).cpu().numpy().argmax(1)
         if count and mask is None:

@@ -103,10 +103,10 @@ class _PlainAdam:
 
     def __init__(self, parameters: list[nn.Parameter], eps: float) -> None:
         self._parameters, self._eps, self._taken = parameters, eps, 0
-        self._counts = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
+        self._one = parameters[0].new_ones(()).float()  # a plain 1 would be made a tensor for each count
         self._state = [
-            {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": count}
-            for p, count in zip(parameters, self._counts, strict=True)
+            {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(()).float()}
+            for p in parameters
         ]
 
     def make_capturable(self) -> None:
@@ -117,8 +117,7 @@ class _PlainAdam:
         pairs = zip(self._parameters, self._state, strict=True)
         rows = [(p, grad, *state.values()) for p, state in pairs if (grad := p.grad) is not None]
         weights, gradients, means, squares, counts = map(list, zip(*rows, strict=True))
-        for count in counts if len(counts) < len(self._state) else [self._counts]:
-            count.add_(1)
+        torch._foreach_add_(counts, [self._one] * len(counts))
         options: dict[str, Any] = dict(beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False)
         torch._fused_adam_(weights, gradients, means, squares, [], counts, lr=lr, eps=self._eps, **options)
         self._taken += 1

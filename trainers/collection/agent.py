@@ -72,7 +72,7 @@ class Agents:
     @torch.no_grad()
     def act(self, envs: list[int], rng: np.random.Generator | None, steps: int = 0) -> Any:
         """An action for each of `envs`, which are in rising order. Without `rng`, the best."""
-        rows = slice(None) if len(envs) == len(self._allowed) else envs
+        rows = slice(None) if len(envs) == self.state.shape[0] else envs
         parts = (frames[rows] if self._stacked else frames[rows, 0] for frames in self._frames)
         obs = unflatten(
             self._space, [part if part.dtype.hasobject else torch.from_numpy(part).to(self._device) for part in parts]

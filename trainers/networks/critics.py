@@ -1,6 +1,5 @@
 """An ensemble of Q-networks."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,6 @@ from replaystore.store.errors import InvalidError
 from replaystore.trainers.config.options import ActorCriticConfig
 from replaystore.trainers.networks.encoders import Blueprint
 from replaystore.trainers.networks.layers import EnsembleLayerNorm, EnsembleLinear, Stack
-from replaystore.trainers.networks.products import gains_by_onednn
 
 
 class Critics(nn.Module):
@@ -33,32 +31,13 @@ class Critics(nn.Module):
         last = Stack(first.width, model.head_fcnet_hiddens, model.head_activation, linear, norm)
         self.layers = nn.Sequential(*first, *last)
         self.head = EnsembleLinear(members, last.width, 1)
-        self._members = members
-        self._most_weights = max(each[0].numel() for each in [*self.layers.parameters(), self.head.weight])
 
     def forward(self, obs: Any, action: Tensor, members: Tensor | None = None) -> Tensor:
         """Return Q of shape (critics, batch), for actions as `to_features` gives them.
 
         `members` has the indices of the only critics to evaluate.
         """
-        x = torch.cat([self.encoder(obs), action], 1)
-        if gains_by_onednn(x, self._most_weights):
-            return self._one_by_one(x, range(self._members) if members is None else members.tolist())
-        x = x[None]
+        x = torch.cat([self.encoder(obs), action], 1)[None]
         for layer in self.layers:
             x = layer(x, members) if isinstance(layer, EnsembleLinear | EnsembleLayerNorm) else layer(x)
         return self.head(x, members).squeeze(2)
-
-    def _one_by_one(self, inputs: Tensor, members: Iterable[int]) -> Tensor:
-        """oneDNN's product is not batched, and one critic's features stay in the processor's cache."""
-        layers = [
-            layer.apart() if isinstance(layer, EnsembleLinear | EnsembleLayerNorm) else [layer] * self._members
-            for layer in (*self.layers, self.head)
-        ]
-        values = []
-        for member in members:
-            x = inputs
-            for layer in layers:
-                x = layer[member](x)
-            values.append(x[:, 0])
-        return torch.stack(values)

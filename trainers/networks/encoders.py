@@ -180,7 +180,8 @@ def _flat(x: Tensor) -> Tensor:
 
 
 class _Flat(nn.Module):
-    forward = staticmethod(_flat)
+    def forward(self, x: Tensor) -> Tensor:
+        return _flat(x)
 
 
 class _OneHot(nn.Module):

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from replaystore.trainers.networks.products import affine, gains_by_onednn
+from replaystore.trainers.networks.products import gains_by_onednn, onednn_affine
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": lambda: nn.ReLU(inplace=True),
@@ -20,15 +19,15 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 Linear = Callable[[int, int], nn.Module]
-Layer = Callable[[Tensor], Tensor]
 
 
 class Dense(nn.Linear):
     """torch's layer, with the faster product where there is one."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if gains_by_onednn(x, self.in_features * self.out_features):
-            return affine(x, self.weight.T, self.bias)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips a branch only on this test alone)
+            if gains_by_onednn(x, self.in_features * self.out_features):
+                return onednn_affine(x, self.weight.T, self.bias)
         return functional.linear(x, self.weight, self.bias)
 
 
@@ -87,11 +86,10 @@ class EnsembleLinear(nn.Module):
         weight, bias = (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
         if weight.shape[2] == 1:  # on a CPU, batched products with one column are several times slower than this
             return (x * weight.mT).sum(2, keepdim=True) + bias
-        return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
-
-    def apart(self) -> list[Layer]:
-        """Each member as a layer of its own."""
-        return [partial(affine, weight=w, bias=b) for w, b in zip(self.weight, self.bias[:, 0], strict=True)]
+        x = x.expand(len(weight), -1, -1)
+        if gains_by_onednn(x[0], weight.shape[1] * weight.shape[2]):
+            return torch.stack(list(map(onednn_affine, x, weight, bias[:, 0])))
+        return torch.baddbmm(bias, x, weight)
 
 
 class EnsembleLayerNorm(nn.Module):
@@ -103,11 +101,6 @@ class EnsembleLayerNorm(nn.Module):
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
         weight, bias = (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
         return torch.addcmul(bias, functional.layer_norm(x, x.shape[-1:]), weight)
-
-    def apart(self) -> list[Layer]:
-        """Each member as a layer of its own."""
-        pairs = zip(self.weight[:, 0], self.bias[:, 0], strict=True)
-        return [partial(functional.layer_norm, normalized_shape=w.shape, weight=w, bias=b) for w, b in pairs]
 
 
 class RunningMoments(nn.Module):

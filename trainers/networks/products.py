@@ -30,6 +30,7 @@ def gains_by_onednn(x: Tensor, weights: int) -> bool:
         and x.ndim == 2
         and x.shape[0] * weights >= _LEAST_MULTIPLICATIONS
         and x.is_cpu
+        and x.layout is torch.strided
         and x.dtype is torch.float32
         and _is_amd_with_avx512()
         and torch.backends.mkldnn.enabled
@@ -38,20 +39,18 @@ def gains_by_onednn(x: Tensor, weights: int) -> bool:
     )
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`x @ weight + bias`, for a `weight` that is a view of a parameter."""
-    return _product(x, weight, bias) if gains_by_onednn(x, weight.numel()) else torch.addmm(bias, x, weight)
+def onednn_affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight + bias`, where `gains_by_onednn`. `weight` must be a view of its parameter, and not that itself."""
+    return (_Affine.apply if torch.is_grad_enabled() else _multiply)(x, weight, bias)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return (_Product.apply if torch.is_grad_enabled() else _multiply)(x, weight, bias)
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (turned := weight.T).is_contiguous() and not weight.is_contiguous():
+        turned = turned.contiguous()  # with gaps between its rows, oneDNN is hundreds of times slower
+    return torch.ops.mkldnn._linear_pointwise.default(x, turned, bias, "none", [], "")
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight.T, bias, "none", [], "")
-
-
-class _Product(torch.autograd.Function):
+class _Affine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -61,7 +60,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        multiply: Any = torch.mm if torch.is_grad_enabled() else _multiply  # for a derivative of this one
         of_weight = None
         if wants_weight and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
-            of_weight = _product(x.T, gradient) if weight.is_contiguous() else _product(gradient.T, x).T
-        return _product(gradient, weight.T) if wants_x else None, of_weight, gradient.sum(0) if wants_bias else None
+            of_weight = multiply(x.T, gradient) if weight.is_contiguous() else multiply(gradient.T, x).T
+        return multiply(gradient, weight.T) if wants_x else None, of_weight, gradient.sum(0) if wants_bias else None

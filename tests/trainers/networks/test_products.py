@@ -55,12 +55,42 @@ def test_no_gradient_is_computed_for_weights_that_want_none(calls):
     assert len(calls) == 4  # for each critic, one forwards and one back
 
 
+def test_a_weights_gradient_has_torchs_derivative_in_the_input(calls):
+    layer = Trunk(blueprint()).layers[2]
+    x, upstream = torch.randn(ROWS, 250, requires_grad=True), torch.randn(ROWS, 270)
+    (gradient,) = torch.autograd.grad(layer(x), layer.weight, upstream, create_graph=True)
+    assert calls
+    expected = torch.autograd.grad((upstream.T @ x).square().mean(), x)
+    torch.testing.assert_close(torch.autograd.grad(gradient.square().mean(), x), expected)
+
+
+@pytest.mark.parametrize("kind", ["sliced", "overlapping", "expanded", "sparse"])
+def test_inputs_of_any_layout(kind, calls):
+    layer = Trunk(blueprint()).layers[2]
+    x = {
+        "sliced": torch.randn(ROWS, 4, 250)[:, -1],
+        "overlapping": torch.randn(ROWS + 249).unfold(0, 250, 1),
+        "expanded": torch.randn(250).expand(ROWS, -1),
+        "sparse": torch.randn(ROWS, 250).relu().to_sparse(),
+    }[kind]
+    layer(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, x.to_dense().sum(0).expand(270, -1), rtol=1e-4, atol=1e-3)
+
+
+def test_a_critics_layers_keep_their_hooks(calls):
+    critics = Critics(blueprint(), 2)
+    layer = torch.nn.utils.spectral_norm(critics.layers[2])
+    critics(torch.randn(ROWS, 3), torch.rand(ROWS, 2)).sum().backward()
+    assert calls and layer.weight_orig.grad.any()
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_traces_or_transforms_a_network_gets_torchs_product(calls):
     layers, x = Trunk(blueprint()).layers, torch.randn(ROWS, 3)
     expected = layers(x)
     calls.clear()
     torch.testing.assert_close(torch.jit.trace(layers, x, check_trace=False)(x), expected)
+    torch.testing.assert_close(torch.jit.script(layers)(x), expected)
     torch.testing.assert_close(torch.export.export(layers, (x,)).module()(x), expected)
     torch.testing.assert_close(torch.fx.symbolic_trace(layers)(x), expected)
     torch.testing.assert_close(torch.func.vmap(layers)(x[None])[0], expected)
