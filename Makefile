@@ -35,7 +35,9 @@ demo: .venv/installed-core
 docs: .venv/installed-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
+# Where Python is told to write no bytecode, each process that a test starts would compile the source again.
 test: install
+	$(BIN)/python -m compileall -q store sampler trainers tools
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: install

@@ -31,8 +31,8 @@ TO_THE_END = ["stop=null", "evaluation_interval=null", f"metrics_num_episodes_fo
 PLAIN_DQN = ["double_q=false", "dueling=false", "n_step=1", "replay_buffer_config.prioritized_replay=false"]
 EARLY_SAC = ["steps=5000", "min_sample_timesteps_per_iteration=500", "evaluation_interval=1"]
 ZOO_PPO = ["num_epochs=20", "gamma=0.98", "lambda=0.8"]  # RL Baselines3 Zoo's, where the recurrent example has its own
-ONE_STEP = ["n_step=1", "rollout_fragment_length=auto", "training_intensity=null", "evaluation_duration=10"]
-ONE_UPDATE_A_ROUND = [*ONE_STEP, "steps=300000", "stop=null"]
+ONE_UPDATE_A_ROUND = ["rollout_fragment_length=auto", "training_intensity=null", "evaluation_duration=10"]
+ONE_STEP = [*ONE_UPDATE_A_ROUND, "n_step=1", "steps=300000", "stop=null"]
 UNIFORM = "replay_buffer_config={capacity: 1000000, training_starts: 18000, prioritized_replay: false}"
 ONE_PROCESS = ["num_env_runners=0", "num_envs_per_env_runner=5", "evaluation_interval=null", "evaluation_num_workers=0"]
 NORMALIZED = "actions_in_input_normalized=true"
@@ -58,9 +58,10 @@ EXPERIMENTS = {
     "short-sac": Experiment("pendulum_sac", EARLY_SAC, (OURS, THEIRS)),
     "short-sac-with-file": Experiment("pendulum_sac", [*EARLY_SAC, "input={EXPERT: 0.5, sampler: 0.5}", NORMALIZED]),
     "lunarlander": Experiment("lunarlander_sac", []),
-    "lunarlander-prioritized": Experiment("lunarlander_sac", ONE_UPDATE_A_ROUND),
-    "lunarlander-uniform": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, UNIFORM], (OURS, THEIRS)),
-    "lunarlander-one-process": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, UNIFORM, *ONE_PROCESS]),
+    "lunarlander-fewer-updates": Experiment("lunarlander_sac", [*ONE_UPDATE_A_ROUND, "steps=400000"]),
+    "lunarlander-prioritized": Experiment("lunarlander_sac", ONE_STEP),
+    "lunarlander-uniform": Experiment("lunarlander_sac", [*ONE_STEP, UNIFORM], (OURS, THEIRS)),
+    "lunarlander-one-process": Experiment("lunarlander_sac", [*ONE_STEP, UNIFORM, *ONE_PROCESS]),
     "adamw-dqn": Experiment("cartpole_dqn_adamw", []),
 }
 

@@ -81,7 +81,7 @@ class PPO(Learner):
 
     def update(self, batch: TensorBatch) -> UpdateResult:
         """Many gradient steps, which can take minutes. If the run is stopped among them, they are all undone."""
-        before, random_state = copy.deepcopy(self.state()), torch.get_rng_state()
+        before, random_state = _copied(self.state()), torch.get_rng_state()
         try:
             with self.policy.acting():
                 with_targets = self._with_targets(batch)
@@ -144,26 +144,29 @@ class PPO(Learner):
         """`rows` and `mask` are on the host."""
         config, policy, steps = self.config, self.policy, self.steps
         rows = self.on_device(rows)
-        output, value, _ = policy.unroll(rows_of(batch["obs"], rows.flatten()), batch[STATE][rows[:, 0]])
         real = rows.flatten()
+        output, value, _ = policy.unroll(rows_of(batch["obs"], real), batch[STATE].index_select(0, rows[:, 0]))
         if not mask.all():
             kept = self.on_device(mask.flatten().nonzero()[:, 0])
             real, output, value = (each.index_select(0, kept) for each in (real, output, value))
         output = masked(output, _allowed(batch, real))
 
-        advantage = batch["advantage"][real]
+        action, old_log_prob, advantage, value_target = (
+            batch[key].index_select(0, real) for key in ("action", "log_prob", "advantage", "value_target")
+        )
         if len(real) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        log_ratio = policy.actions.log_prob(output, batch["action"][real]) - batch["log_prob"][real]
+        log_ratio = policy.actions.log_prob(output, action) - old_log_prob
         ratio, clip = log_ratio.exp(), value_at(config.clip_param, steps)
         policy_loss = -torch.min(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip)).mean()
-        value_loss = (value - batch["value_target"][real]).square()
+        value_loss = (value - value_target).square()
         value_loss = (value_loss.clamp(max=config.vf_clip_param) if config.vf_clip_param else value_loss).mean()
-        entropy = policy.actions.entropy(output).mean()
-        kl = (ratio - 1 - log_ratio).mean()
+        entropy_coeff = value_at(config.entropy_coeff, steps)
+        with torch.set_grad_enabled(bool(entropy_coeff or config.kl_coeff)):
+            entropy, kl = policy.actions.entropy(output).mean(), (ratio - 1 - log_ratio).mean()
 
         loss = policy_loss + config.vf_loss_coeff * value_loss
-        if entropy_coeff := value_at(config.entropy_coeff, steps):
+        if entropy_coeff:
             loss = loss - entropy_coeff * entropy
         if config.kl_coeff:
             loss = loss + (config.kl_coeff * self.kl_factor.double()).float() * kl
@@ -175,6 +178,18 @@ class PPO(Learner):
             loss = self.with_extra_loss(loss, minibatch, stats)
         self.optimizer.minimize(loss)
         return stats
+
+
+def _copied(state: Any) -> Any:
+    """As `copy.deepcopy`, which is slow with small tensors."""
+    if isinstance(state, Tensor):
+        return state.clone()
+    if not isinstance(state, dict | list):
+        return copy.deepcopy(state)
+    twin = copy.copy(state)
+    for key in list(state) if isinstance(state, dict) else range(len(state)):
+        twin[key] = _copied(state[key])
+    return twin
 
 
 def _allowed(batch: TensorBatch, rows: Tensor) -> Tensor | None:
