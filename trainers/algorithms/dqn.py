@@ -26,7 +26,7 @@ class QPolicy(Policy):
             raise InvalidError(f"dqn needs Discrete actions, not {blueprint.action_space}. For Box, use sac or ppo.")
         linear: Any = partial(NoisyLinear, sigma0=config.sigma0) if config.noisy else nn.Linear
         self.actions = DiscreteActions(blueprint.action_space)
-        self.trunk = Trunk(blueprint, linear) if config.noisy else Trunk(blueprint)
+        self.trunk = Trunk(blueprint, linear)
         self.head = linear(self.trunk.width, self.actions.size * config.num_atoms)
         self.value_head = linear(self.trunk.width, config.num_atoms) if config.dueling else None
         self.register_buffer("atoms", torch.linspace(config.v_min, config.v_max, config.num_atoms), persistent=False)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from replaystore.trainers.config.user_classes import is_users
 from replaystore.trainers.networks.actions import distribution_for, masked
 from replaystore.trainers.networks.encoders import Blueprint, parts_of
-from replaystore.trainers.networks.layers import Dense, Linear, Stack
+from replaystore.trainers.networks.layers import Linear, Stack
 from replaystore.trainers.networks.masks import ActionMask
 
 STATE = "recurrent_state"
@@ -99,7 +99,7 @@ class Trunk(nn.Module):
     state_size: int
     """The width of its LSTM's state, or 0 without one."""
 
-    def __init__(self, blueprint: Blueprint, head_linear: Linear = Dense) -> None:
+    def __init__(self, blueprint: Blueprint, head_linear: Linear = nn.Linear) -> None:
         super().__init__()
         model = blueprint.config.model
         self.encoder, width = blueprint.encoder()
