@@ -44,10 +44,10 @@ test-slow: install
 	$(BIN)/pytest -q -m slow
 
 test-docs: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/test_typed_pages.py tests/test_site.py
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/test_manual.py tests/test_typed_pages.py tests/test_site.py
 
 test-durability: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/store --ignore tests/store/offline \
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/store --ignore tests/store/offline tests/sampler/test_machine.py \
 		$(addprefix tests/trainers/,run/recovery collection/test_processes.py)
 
 test-viewer: install

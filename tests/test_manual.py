@@ -15,6 +15,7 @@ def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(python_of(page))
