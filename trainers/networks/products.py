@@ -17,7 +17,7 @@ _LEAST_MULTIPLICATIONS = 2**23
 
 @functools.cache
 def _is_amd_with_avx512() -> bool:
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return has_both and bool(abilities.get("sse4a") and abilities.get("avx512_f"))  # only AMD has SSE4a
 
@@ -33,7 +33,7 @@ def gains_by_onednn(x: Tensor, weights: int) -> bool:
         and x.layout is torch.strided
         and x.dtype is torch.float32
         and _is_amd_with_avx512()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
     )
