@@ -151,12 +151,12 @@ class PPO(Learner):
             real, output, value = (each.index_select(0, kept) for each in (real, output, value))
         output = masked(output, _allowed(batch, real))
 
-        action, old_log_prob, advantage, value_target = (
-            batch[key].index_select(0, real) for key in ("action", "log_prob", "advantage", "value_target")
+        old_log_prob, advantage, value_target = (
+            batch[key].index_select(0, real) for key in ("log_prob", "advantage", "value_target")
         )
         if len(real) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        log_ratio = policy.actions.log_prob(output, action) - old_log_prob
+        log_ratio = policy.actions.log_prob(output, batch["action"][real]) - old_log_prob
         ratio, clip = log_ratio.exp(), value_at(config.clip_param, steps)
         policy_loss = -torch.min(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip)).mean()
         value_loss = (value - value_target).square()

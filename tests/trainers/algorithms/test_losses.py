@@ -92,3 +92,11 @@ def test_ppo_divides_rewards_by_the_deviation_of_the_return():
     learner.return_moments.count.zero_()
     batch |= dict(discount=torch.zeros(B), is_first=ROWS >= 0, running_return=torch.tensor([-4.0, 4.0]).repeat(B // 2))
     torch.testing.assert_close(learner._with_targets(batch)["value_target"], batch["reward"] / 4)
+
+
+def test_ppo_takes_actions_of_a_wide_unsigned_type():
+    learner, _, batch = setting("ppo", spaces.Discrete(3))
+    batch |= dict(recurrent_state=torch.zeros(B, 0), advantage=torch.randn(B))
+    batch |= dict(value_target=torch.randn(B), log_prob=-torch.rand(B))
+    rows = ROWS[:, None], torch.ones(B, 1, dtype=torch.bool)
+    assert learner._step(batch | {"action": batch["action"].to(torch.uint32)}, *rows) == learner._step(batch, *rows)
