@@ -133,11 +133,11 @@ class Appender(Committer):
     def hurry_sync(self) -> None:
         self._background.hurry()
 
-    def stop(self, *, wait: bool) -> None:
-        """From here on, this process's open episodes count as interrupted."""
-        self.closing, self.stopped = wait, True
-        self._background.end(wait=wait)
-        if wait:
+    def stop(self, *, dropped: bool = False) -> None:
+        """From here on, this process's open episodes count as interrupted. If `dropped`, it takes no lock."""
+        self.closing, self.stopped = not dropped, True
+        self._background.end()
+        if not dropped:
             with self._threads:
                 self._context[CONTEXT.LOCK] = -1  # the descriptor's number will soon be another file's
                 self._mappings.close()

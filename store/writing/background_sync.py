@@ -28,11 +28,15 @@ class BackgroundSync:
             self._woken_at = time.monotonic()
             self._wake.put(None)
 
-    def end(self, *, wait: bool) -> None:
-        """For when the committer has stopped."""
+    def end(self) -> None:
+        """For when the committer has stopped. Unless it is closing, the thread makes the last sync.
+
+        That is waited for, as the caller may go on to delete or copy the folder, or exit. The wait has a limit, since
+        the collector may have dropped the store under a lock that the sync needs.
+        """
         self._wake.put(None)
-        if wait:
-            self._thread.join()
+        if self._thread is not threading.current_thread():
+            self._thread.join(None if self._committer.closing else SYNC_SECONDS)
 
     def _has_new_values(self) -> bool:
         try:

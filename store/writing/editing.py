@@ -118,4 +118,4 @@ def _fit_without_a_writer(log: Log, growth: Growth) -> None:
         try:
             byte_eviction.make_room(appender, growth, most_evicted=0.5)
         finally:
-            appender.stop(wait=True)
+            appender.stop()

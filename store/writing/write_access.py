@@ -61,7 +61,7 @@ class WriteAccess:
         with self._joining:
             check()
             if appender := self._running():
-                appender.stop(wait=True)
+                appender.stop()
             work()
 
     def sync(self) -> None:
@@ -80,7 +80,7 @@ class WriteAccess:
         log.times.leave_to_closing()
         try:
             if appender := self._running():
-                appender.stop(wait=True)
+                appender.stop()
             if log.attached and log.is_in_place():
                 syncing.sync_and_leave(log)
             for dependent in list(log.dependents):
@@ -92,9 +92,8 @@ class WriteAccess:
             log.close()
 
     def __del__(self) -> None:
-        # The collector may run under any lock, so this waits for nothing.
         if appender := self._running():
-            appender.stop(wait=False)
+            appender.stop(dropped=True)
 
 
 @atexit.register

@@ -34,6 +34,7 @@ def test_a_store_and_a_snapshot():
     assert [(len(store), store.readonly) for store in stores] == [(20, False), (20, True), (10, True)]
     stores[0].delete(0)
     assert [len(store) for store in stores] == [15, 15, 10]
+    stores[0].close()
 
 
 def test_an_episode_and_its_listing():

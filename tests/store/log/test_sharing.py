@@ -1,9 +1,11 @@
 """Many processes and threads on one store."""
 
 import contextlib
+import json
 import multiprocessing
 import operator
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -299,6 +301,33 @@ def test_a_signal_handler_can_close_while_the_sync_thread_waits(path, monkeypatc
 
     assert in_child(run) == 0
     assert_sound(path)
+
+
+def steps_that_zarr_shows(path):
+    return json.loads((path / "zarr.json").read_text())["attributes"]["replaystore"]["transitions"]
+
+
+def test_a_dropped_store_has_made_its_last_sync_so_its_folder_can_be_deleted(path, monkeypatch):
+    monkeypatch.setattr(background_sync, "SYNC_SECONDS", 60)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: time.sleep(0.01))
+    before = set(threading.enumerate())
+    append(create(path), 1, 3)
+    assert steps_that_zarr_shows(path) == 3
+    assert set(threading.enumerate()) <= before
+    shutil.rmtree(path)
+
+
+@pytest.mark.parametrize("by_the_sync_thread", [False, True])
+def test_a_store_that_is_collected_under_a_lock_still_syncs(path, monkeypatch, by_the_sync_thread):
+    monkeypatch.setattr(background_sync, "SYNC_SECONDS", 0.05)
+    held = [create(path)]
+    with held[0]._log.commit_lock.threads:
+        append(held[0], 1, 3)
+        if by_the_sync_thread:
+            monkeypatch.setattr(os, "fsync", lambda descriptor: held.clear())
+        else:
+            held.clear()
+    wait_for(lambda: not held and steps_that_zarr_shows(path) == 3)
 
 
 def test_a_child_forked_while_another_thread_maps_chunks_can_map_its_own(store, path, monkeypatch):
