@@ -1,12 +1,16 @@
 """Real processes: killed learners, signals, env runners and evaluation workers."""
 
+import copy
 import os
 import re
 import signal
 import subprocess
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
+import torch
 
 from replaystore.store import BusyError, StateError
 from replaystore.trainers import train
@@ -75,6 +79,37 @@ def test_runners_share_the_steps_exactly_and_play_the_latest_weights():
     assert result.metrics["evaluation"]["episode_reward_mean"] == 1
     assert len(started_pids()) == 3
     assert not any(map(is_running, started_pids()))
+
+
+def test_runners_lag_by_one_update_at_most_and_batches_hold_what_their_environments_gave():
+    policies, batches = {}, []
+
+    def note(run):
+        for weights in run.policy.parameters():  # so that no two rounds' policies agree for long
+            torch.nn.init.normal_(weights)
+        policies[run.steps] = copy.deepcopy(run.policy)
+        batches.append({key: value.numpy().copy() for key, value in run.batch.items()})
+
+    greedy = {"initial_epsilon": 0, "final_epsilon": 0}
+    options = dict(num_env_runners=2, rollout_fragment_length=1, training_intensity=None, n_step=1, gamma=0.5)
+    train(small("dqn", "CartPole-v1", steps=300, exploration_config=greedy, **options), callbacks=note)
+
+    env, rounds, transitions, fits = gym.make("CartPole-v1"), [0, 0], {}, []
+    for episode in episodes_of():
+        obs, runner = env.reset(seed=episode.seed)[0], episode.tags["runner"]
+        for t, action in enumerate(episode.actions):
+            if (steps := 2 * rounds[runner]) - 4 in policies:
+                values = [policies[steps - 2 * lag](torch.from_numpy(obs[None])) for lag in range(3)]
+                fits.append([each.argmax() == action for each in values])
+            next_obs, reward, terminated, _, _ = env.step(action)
+            transitions[episode.id, t] = (obs, action, reward, next_obs, 0 if terminated else 0.5)
+            obs, rounds[runner] = next_obs, rounds[runner] + 1
+    assert all(latest or previous for latest, previous, _ in fits)
+    assert not all(older for _, _, older in fits)
+    for batch in batches:
+        expected = [transitions[place] for place in zip(batch["episode_id"], batch["t"], strict=True)]
+        for column, key in enumerate(["obs", "action", "reward", "next_obs", "discount"]):
+            np.testing.assert_array_equal(batch[key], [row[column] for row in expected])
 
 
 def fuses(count):
