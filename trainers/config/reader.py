@@ -44,8 +44,7 @@ def read_trials(source: ConfigSource, overrides: Overrides = ()) -> list[Trial]:
         options, name = read_file(Path(source)), Path(source).stem
     rename(options)
     for key, value in _pairs(overrides):
-        _assign(options, _key_path(key), value)
-        rename(options)
+        _override(options, _key_path(key), value)
     if options.get("run_dir") is None:
         options["run_dir"] = f"runs/{name or _folder_name([options.get('algorithm'), options.get('env')], '-')}"
     axes = dict(_grid_axes(options, ()))
@@ -160,6 +159,17 @@ def _key_path(key: str) -> KeyPath:
     key = ALIASES.get(key, key)
     # The keys of these two are file names and metric names, which have dots of their own.
     return tuple(key.split(".", 1 if key.startswith(("input.", "stop.")) else -1))
+
+
+def _override(options: dict[str, Any], path: KeyPath, value: Any) -> None:
+    """A group may name options that live outside it, as `stop.timesteps_total` does `steps`. Those are replaced too."""
+    alone: dict[str, Any] = {}
+    _assign(alone, path, plain(value, "The overrides"))
+    rename(alone)
+    for name in alone.keys() - {path[0]}:
+        options.pop(name, None)
+    _assign(options, path, value)
+    rename(options)
 
 
 def _assign(options: dict[str, Any], path: KeyPath, value: Any) -> None:

@@ -74,6 +74,14 @@ def test_overrides_reach_nested_options_and_win_under_any_name():
     assert (read.num_env_runners, read.input, read.run_dir) == (2, {"a.json": 1, "b.json": 3}, "1e3")
 
 
+def test_an_overriding_group_wins_for_the_options_that_live_outside_it():
+    text = DQN + "replay_buffer_config: {training_starts: 500}\nstop: {timesteps_total: 900}"
+    read = config(text, "replay_buffer_config={training_starts: 20}", "stop={timesteps_total: 70}")
+    assert (read.num_steps_sampled_before_learning_starts, read.steps) == (20, 70)
+    with pytest.raises(InvalidError, match="Keep one"):
+        config(text, "replay_buffer_config={training_starts: 20, learning_starts: 30}")
+
+
 def test_a_file_that_plain_yaml_has_read_gives_the_same():
     text = DQN + "run_dir: a\nlr: 1e-4\noptimizer: {type: AdamW, adam_epsilon: 1e-7, betas: [9e-1, 0.99]}"
     assert read_trials(yaml.safe_load(text))[0].config == config(text)
