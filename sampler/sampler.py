@@ -126,13 +126,13 @@ class Sampler(WindowSource):
         The same episodes and `seed` give the same split, and episodes with one `group` stay together. An episode that
         comes later joins one part at random. A sampler with named priorities raises `InvalidError`.
 
-        A part's `where` goes by episode ids, so it belongs to this store. In any other, even a merged copy, it picks
-        unrelated episodes.
+        A part's `where` goes by episode ids, so it belongs to this store and its snapshots. Any other store, even a
+        fork or a merged copy, refuses it.
         """
         stream = self._stream
         stream.check_can_copy()
         parts = []
-        for k, where in enumerate(split_filters(stream.episodes(), self.where, fractions, seed)):
+        for k, where in enumerate(split_filters(self.store.uuid, stream.episodes(), self.where, fractions, seed)):
             own_seed = int(randomness.generator([int(stream.rng[0]), k])[0]) if stream.is_seeded else None
             parts.append(stream.recipe(Sampler)(where=where, seed=own_seed))
         return parts

@@ -25,6 +25,7 @@ from replaystore.sampler.window_source import WindowStream, check_kind
 from replaystore.sampler.windows import Window
 from replaystore.sampler.windows.plan import Drawn
 from replaystore.store import EpisodeInfo, Store
+from replaystore.store.episodes import check_fit
 from replaystore.store.errors import DamagedError, EmptyError, InvalidError, ReadOnlyError, StateError
 from replaystore.store.format.beside import Mapped
 from replaystore.store.format.layout import ARRAY, ROW
@@ -32,7 +33,7 @@ from replaystore.store.kernels.links import rows_of_ids
 from replaystore.store.reading.added_values import map_all
 from replaystore.store.reading.held_episodes import HeldEpisodes
 from replaystore.store.reading.view import View
-from replaystore.store.store import log_of
+from replaystore.store.store import log_of, reader_of
 from replaystore.store.values import whole_number
 
 _FEW_WINDOWS = 2048  # more are quicker by a plan, whose fewer and larger arrays the allocator keeps for reuse
@@ -48,6 +49,7 @@ class StoreStream(WindowStream):
         if self.prioritized and self.prioritized.name is not None and store.readonly:
             raise ReadOnlyError(f"{store.path} is open read-only, so it can't keep priorities; leave their name out")
         log, where, derived, relabel = log_of(store), options["where"], options["derived"], options["relabel"]
+        check_fit(where, [store.uuid], reader_of(store).iter_episodes())
         self.stores, self.uuid, self._log, self._closed = [store], store.uuid, log, False
         self._derivations = Derivations(log, derived, options["reward"])
         self._added = log.added()

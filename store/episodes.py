@@ -1,6 +1,7 @@
 """Episodes as users get them: with their steps, without them, and as a list."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -44,6 +45,11 @@ def check_where(where: object) -> None:
     if where is not None and not callable(where):
         hint = "; replaystore.tools.Filter(text) makes one from what --where takes" * isinstance(where, str)
         raise InvalidError(f"where must be a function of an episode, not {where!r:.80}{hint}")
+
+
+@functools.singledispatch
+def check_fit(where: Where | None, uuids: Collection[str], episodes: Iterable[EpisodeInfo]) -> None:
+    """Before `where` is applied to these stores' episodes. Our own filters register how they can fail to fit them."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -3,10 +3,10 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from replaystore.store.episodes import EpisodeInfo, Where
+from replaystore.store.episodes import EpisodeInfo, Where, check_fit
 from replaystore.store.errors import InvalidError
 from replaystore.store.values import real_number, whole_number
 
@@ -21,6 +21,7 @@ def _lot(episode: EpisodeInfo, seed: int) -> int:
 
 @dataclass(frozen=True)
 class SplitPart:
+    uuid: str
     where: Where | None
     seed: int
     lots: range
@@ -29,8 +30,18 @@ class SplitPart:
         return _lot(episode, self.seed) in self.lots and (self.where is None or bool(self.where(episode)))
 
 
+@check_fit.register
+def _is_of_this_store(part: SplitPart, uuids: Collection[str], episodes: Iterable[EpisodeInfo]) -> None:
+    if set(uuids) != {part.uuid}:
+        raise InvalidError(
+            "this where is a part of another store's split, and goes by that store's episode ids, so here it would "
+            "pick unrelated episodes; call split_episodes on a sampler of this store"
+        )
+    check_fit(part.where, uuids, episodes)
+
+
 def split_filters(
-    episodes: Iterable[EpisodeInfo], where: Where | None, fractions: Iterable[float], seed: int
+    uuid: str, episodes: Iterable[EpisodeInfo], where: Where | None, fractions: Iterable[float], seed: int
 ) -> list[SplitPart]:
     """The parts get their fractions of these episodes as nearly as whole numbers allow, and at least one each."""
     if not isinstance(fractions, Iterable) or isinstance(fractions, str | Mapping):
@@ -50,4 +61,4 @@ def split_filters(
     # Later episodes fall by the same cuts, so each is as near to its fraction as the counts allow.
     ends = zip(itertools.accumulate(counts[:-1]), itertools.accumulate(shares), strict=False)
     cuts = [0, *(min(max(int(share * _LOTS), lots[end - 1] + 1), lots[end]) for end, share in ends), _LOTS]
-    return [SplitPart(where, seed, range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+    return [SplitPart(uuid, where, seed, range(start, stop)) for start, stop in itertools.pairwise(cuts)]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from replaystore.store.episodes import Where, check_where
+from replaystore.store.episodes import Where, check_fit, check_where
 from replaystore.store.errors import InvalidError
 from replaystore.store.format.paths import is_store
 from replaystore.store.integrity.soundness import Span, check_listing, check_steps
@@ -71,7 +71,8 @@ def export(
         raise InvalidError(f"fps must be a number above 0, not {fps!r}.")
     with reading(store, progress) as opened:
         check_listing(opened)
-        infos = [info for info in opened.episodes() if where is None or where(info)]
+        check_fit(where, [opened.uuid], held := opened.episodes())
+        infos = [info for info in held if where is None or where(info)]
         chosen = [Chosen(info, info.length - info.first_step, info.has_final_observation) for info in infos]
         if not chosen:
             raise InvalidError("No episode matches the filter." if len(opened) else f"{opened.path} has no episodes.")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaystore.store.episodes import EpisodeInfo
+from replaystore.store.episodes import EpisodeInfo, Where, check_fit, check_where
 from replaystore.store.errors import InvalidError
 from replaystore.store.format.creation import is_vacant
 from replaystore.store.infos import InfoPicker
@@ -28,7 +28,6 @@ from replaystore.store.offline.convert.inference import extra_column
 from replaystore.store.offline.convert.info_columns import required_default
 from replaystore.store.offline.decoding.originals import keeping_originals
 from replaystore.store.offline.discovery.import_source import target_of
-from replaystore.store.offline.exporting import Where
 from replaystore.store.offline.formats.other_store import (
     columns_of,
     extras_of,
@@ -82,6 +81,7 @@ def merge(
     """
     if isinstance(sources, str | os.PathLike | Store):
         raise InvalidError("sources must be a list of stores or paths.")
+    check_where(where)
     check_rename(rename)
     path, progress, renaming = target_of(store), progress or silent, Renaming(rename)
     with contextlib.ExitStack() as stack, disk_errors(path):
@@ -90,6 +90,7 @@ def merge(
             raise InvalidError(f"{path} is both a source and the target. Merge into another store.")
         opened = [_Origin(each, renaming) for each in stores.values()]
         renaming.check_used()
+        check_fit(where, [s.store.uuid for s in opened], (info for s in opened for info in s.episodes))
         chosen = [(s, info) for s in opened for info in s.episodes if where is None or where(info)]
         if not chosen:
             has_steps = any(map(len, stores.values()))

@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from replaystore.store import spaces
-from replaystore.store.episodes import Where, check_where
+from replaystore.store.episodes import Where, check_fit, check_where
 from replaystore.store.errors import EmptyError, InvalidError
 from replaystore.store.format.schema import Column
 from replaystore.store.hints import did_you_mean
@@ -108,6 +108,7 @@ def measure(
     if not isinstance(quantiles, Iterable) or len(quantiles := list(quantiles)) > MAX_QUANTILES:
         raise InvalidError(f"quantiles must be a list of up to {MAX_QUANTILES:,} fractions, such as [0.01, 0.99]")
     check_where(where)
+    check_fit(where, [reader.schema.uuid], reader.iter_episodes())
     if not isinstance(pool := {} if pool is None else pool, Mapping):
         raise InvalidError(f"pool must be a dict such as {{'obs.camera': (0, 1)}}, not {pool!r:.80}")
     leaves, fractions = _leaves(reader), [real_number(fraction, "a quantile", 0, 1) for fraction in quantiles]

@@ -15,15 +15,13 @@ import math
 import operator
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from replaystore.store.episodes import EpisodeInfo, check_fit
 from replaystore.store.errors import InvalidError
 from replaystore.store.hints import nearest
-
-if TYPE_CHECKING:
-    from replaystore.store import EpisodeInfo
 
 MAX_CHARACTERS = 200_000
 MAX_NESTING = 50
@@ -31,8 +29,8 @@ MAX_LISTED = 2_000_000  # numbers that the ranges and packed lists of one filter
 LONGEST_PLAIN_LIST, LONGEST_WRITTEN = 4000, 100_000  # characters; Linux takes 128 KiB in one argument
 ENDINGS = ("terminated", "truncated", "interrupted", "open")
 
-Reader = Callable[["EpisodeInfo"], Any]
-Test = Callable[["EpisodeInfo"], bool]
+Reader = Callable[[EpisodeInfo], Any]
+Test = Callable[[EpisodeInfo], bool]
 
 _NUMERIC_FIELDS = ("id", "return", "total_reward", "length", "seed", "first_step")
 _FIELDS = (*_NUMERIC_FIELDS, "ending", "group", "has_final_observation", "tags")
@@ -61,7 +59,7 @@ class Filter:
         self._test, self._tags = parser.whole_test(), parser.tags
         self._unseen: dict[str, Reader] | None = None
 
-    def __call__(self, episode: "EpisodeInfo") -> bool:
+    def __call__(self, episode: EpisodeInfo) -> bool:
         if self._unseen != {}:
             unseen = self._tags if self._unseen is None else self._unseen
             self._unseen = {name: read for name, read in unseen.items() if read(episode) is None}
@@ -84,13 +82,24 @@ def warn_of_unseen_tags(accepts: Filter) -> None:
         logging.getLogger("replaystore").warning("No episode has the tag %s.", name)
 
 
-def select_episodes(text: str | None) -> Callable[[list["EpisodeInfo"]], list["EpisodeInfo"]]:
+@check_fit.register
+def _look_for_tags(accepts: Filter, uuids: Collection[str], episodes: Iterable[EpisodeInfo]) -> None:
+    """Only until each tag has been seen. It warns once, though a split or a loader makes more samplers."""
+    if accepts._unseen is None:  # noqa: SLF001
+        for episode in episodes:
+            accepts(episode)
+            if not unseen_tags(accepts):
+                break
+        warn_of_unseen_tags(accepts)
+
+
+def select_episodes(text: str | None) -> Callable[[list[EpisodeInfo]], list[EpisodeInfo]]:
     """What an optional --where does to a list. Parsing comes first, so a mistake is refused before any work."""
     if text is None:
         return lambda episodes: episodes
     accepts = Filter(text)
 
-    def select(episodes: list["EpisodeInfo"]) -> list["EpisodeInfo"]:
+    def select(episodes: list[EpisodeInfo]) -> list[EpisodeInfo]:
         chosen = list(filter(accepts, episodes))
         warn_of_unseen_tags(accepts)
         return chosen
@@ -121,7 +130,7 @@ def parse_field(text: str) -> Reader:
     return field.read
 
 
-def sort_episodes(episodes: Iterable["EpisodeInfo"], field: str, descending: bool = False) -> list["EpisodeInfo"]:
+def sort_episodes(episodes: Iterable[EpisodeInfo], field: str, descending: bool = False) -> list[EpisodeInfo]:
     """Numbers, then text. Episodes without a value, or with NaN, come last in either direction."""
     read = parse_field(field)
     numbers, words, rest = [], [], []
@@ -174,7 +183,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 def _joined(tests: list[Test], decisive: bool) -> Test:
     """`or` when one true test is decisive, `and` when one false one is."""
 
-    def joined(episode: "EpisodeInfo") -> bool:
+    def joined(episode: EpisodeInfo) -> bool:
         for test in tests:
             if test(episode) == decisive:
                 return decisive
@@ -186,7 +195,7 @@ def _joined(tests: list[Test], decisive: bool) -> Test:
 def _tag_reader(path: list[str]) -> Reader:
     whole = ".".join(path)
 
-    def read(episode: "EpisodeInfo") -> Any:
+    def read(episode: EpisodeInfo) -> Any:
         value: Any = episode.tags
         if whole in value:  # a flat name with dots in it
             return value[whole]

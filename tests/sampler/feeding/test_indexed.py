@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Distribute
 
 from replaystore.sampler import Episodes, Offsets, Prioritized, Recent, Sampler, Sequences, Transitions
 from replaystore.store import InvalidError, StateError, Store
+from replaystore.store.offline import export, merge
 from replaystore.store.spaces import map_arrays
 from tests.sampler.conftest import add
 
@@ -117,6 +118,22 @@ def test_a_split_by_episode_is_exact_repeatable_and_stays_apart_as_the_store_gro
     after = list(map(episodes_of, parts))
     assert sum(map(len, after)) == len(set().union(*after)) == 220 and 120 < len(after[0]) < 180
     assert all(old <= new for old, new in zip(before, after, strict=True))
+
+
+def test_a_parts_filter_serves_its_stores_snapshots_and_is_refused_by_another_store(counting, tmp_path):
+    store = counting(*[[0]] * 10)
+    part, _ = Sampler(store).split_episodes([0.5, 0.5])
+    assert episodes_of(Sampler(store.snapshot("now"), where=part.where)) == episodes_of(part)
+    assert merge([store], tmp_path / "half", where=part.where).episodes == 5
+    with Store(tmp_path / "half") as other:
+        for use in (
+            lambda: Sampler(other, where=part.where),
+            lambda: other.stats(where=part.where),
+            lambda: export(other, tmp_path / "out.npz", where=part.where),
+            lambda: merge([store, other], tmp_path / "both", where=part.where),
+        ):
+            with pytest.raises(InvalidError, match="another store's split"):
+                use()
 
 
 def test_the_agents_of_a_game_stay_together(counting):

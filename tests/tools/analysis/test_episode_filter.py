@@ -2,10 +2,13 @@ import math
 from types import SimpleNamespace
 
 import pytest
+from gymnasium.spaces import Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replaystore.store.errors import InvalidError
+from replaystore.sampler import Sampler
+from replaystore.store import InvalidError, Store
+from replaystore.store.offline import export, merge
 from replaystore.tools.analysis.filter_language import Filter, sort_episodes
 
 
@@ -124,3 +127,20 @@ def test_any_text_is_a_filter_or_a_refusal(pieces):
 )
 def test_sorting_puts_gaps_last(field, descending, ids):
     assert [each.id for each in sort_episodes(EPISODES, field, descending)] == ids
+
+
+def test_python_warns_once_of_a_tag_that_no_episode_has(tmp_path, caplog):
+    with Store(tmp_path / "takes", Discrete(2), Discrete(2)) as store:
+        Sampler(store, where=Filter('tags.quality != "bad"'))  # with no episode, nothing can be said
+        for tags in ({}, {}, {"quality": "bad"}):
+            store.append_episode([0, 1], [0], [0], tags=tags)
+        uses = (
+            lambda where: Sampler(store, where=where).split_episodes([0.5, 0.5]),
+            lambda where: store.stats(where=where),
+            lambda where: export(store, tmp_path / "out.npz", where=where, overwrite=True),
+            lambda where: merge([store], tmp_path / "merged", where=where),
+        )
+        for use in uses:
+            use(Filter('tags.quality != "bad"'))
+            use(Filter('tags.qualty != "bad"'))
+    assert [line for line in caplog.messages if "tag" in line] == ["No episode has the tag qualty."] * len(uses)
