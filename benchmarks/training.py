@@ -78,12 +78,10 @@ FIGURES = {
         "IQL, Pendulum (a step is an update)": ["iql"],
     },
     "lunarlander": {
-        "SAC, LunarLander, an update a round": [
-            "lunarlander-prioritized",
-            "lunarlander-uniform",
-            "lunarlander-one-process",
-        ],
         "SAC, LunarLander, the example": ["lunarlander"],
+        "An update a round, with priorities": ["lunarlander-prioritized"],
+        "An update a round, uniform draws": ["lunarlander-uniform"],
+        "The same, in one process": ["lunarlander-one-process"],
     },
 }
 
