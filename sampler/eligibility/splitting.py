@@ -34,7 +34,7 @@ class SplitPart:
 def _is_of_this_store(part: SplitPart, uuids: Collection[str], episodes: Iterable[EpisodeInfo]) -> None:
     if set(uuids) != {part.uuid}:
         raise InvalidError(
-            "this where is a part of another store's split, and goes by that store's episode ids, so here it would "
+            "this where is a part of another store's split, and goes by that store's episode ids, so here it may "
             "pick unrelated episodes; call split_episodes on a sampler of this store"
         )
     check_fit(part.where, uuids, episodes)

@@ -9,6 +9,7 @@ item        = constant | whole ".." whole
 """
 
 import base64
+import copy
 import json
 import logging
 import math
@@ -58,6 +59,7 @@ class Filter:
         self._text, parser = text, _Parser(text, "filter")
         self._test, self._tags = parser.whole_test(), parser.tags
         self._unseen: dict[str, Reader] | None = None
+        self._fitted: set[str] = set()
 
     def __call__(self, episode: EpisodeInfo) -> bool:
         if self._unseen != {}:
@@ -84,13 +86,15 @@ def warn_of_unseen_tags(accepts: Filter) -> None:
 
 @check_fit.register
 def _look_for_tags(accepts: Filter, uuids: Collection[str], episodes: Iterable[EpisodeInfo]) -> None:
-    """Only until each tag has been seen. It warns once, though a split or a loader makes more samplers."""
-    if accepts._unseen is None:  # noqa: SLF001
+    """Only until each tag has been seen. It warns once for a store, though a split makes more samplers."""
+    if not (fitted := accepts._fitted).issuperset(uuids):  # noqa: SLF001
+        fresh = copy.copy(accepts)  # parsed anew, so it has seen no tag
         for episode in episodes:
-            accepts(episode)
-            if not unseen_tags(accepts):
+            fresh(episode)
+            fitted.update(uuids)
+            if not unseen_tags(fresh):
                 break
-        warn_of_unseen_tags(accepts)
+        warn_of_unseen_tags(fresh)
 
 
 def select_episodes(text: str | None) -> Callable[[list[EpisodeInfo]], list[EpisodeInfo]]:

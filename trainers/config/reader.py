@@ -166,7 +166,7 @@ def _override(options: dict[str, Any], path: KeyPath, value: Any) -> None:
     alone: dict[str, Any] = {}
     _assign(alone, path, plain(value, "The overrides"))
     rename(alone)
-    for name in alone.keys() - {path[0]}:
+    for name in alone.keys() - {path[0]} if len(path) == 1 else ():
         options.pop(name, None)
     _assign(options, path, value)
     rename(options)

@@ -142,5 +142,7 @@ def test_python_warns_once_of_a_tag_that_no_episode_has(tmp_path, caplog):
         )
         for use in uses:
             use(Filter('tags.quality != "bad"'))
-            use(Filter('tags.qualty != "bad"'))
+            mistyped = Filter('tags.qualty != "bad"')
+            assert all(map(mistyped, store.episodes()))
+            use(mistyped)
     assert [line for line in caplog.messages if "tag" in line] == ["No episode has the tag qualty."] * len(uses)

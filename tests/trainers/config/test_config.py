@@ -78,6 +78,8 @@ def test_an_overriding_group_wins_for_the_options_that_live_outside_it():
     text = DQN + "replay_buffer_config: {training_starts: 500}\nstop: {timesteps_total: 900}"
     read = config(text, "replay_buffer_config={training_starts: 20}", "stop={timesteps_total: 70}")
     assert (read.num_steps_sampled_before_learning_starts, read.steps) == (20, 70)
+    grid = trials(DQN + "model: {fcnet_hiddens: [7]}", "hiddens.grid_search=[[1], [2]]")
+    assert [trial.config.model.fcnet_hiddens for trial in grid] == [[7], [7]]
     with pytest.raises(InvalidError, match="Keep one"):
         config(text, "replay_buffer_config={training_starts: 20, learning_starts: 30}")
 
