@@ -9,7 +9,7 @@ ON_LOWEST := tests/format_1 --ignore tests/format_1/test_programs.py tests/tools
 	$(addprefix tests/trainers/,config run/test_reporting.py) \
 	$(addprefix tests/trainers/adapters/,test_pettingzoo.py test_sb3.py test_sb3_hindsight.py test_sb3_priorities.py test_turns.py)
 
-.PHONY: install demo docs test test-docs test-slow test-durability test-viewer test-lowest test-install lint bench
+.PHONY: install demo docs test test-docs test-slow test-durability test-ray test-viewer test-lowest test-install lint bench
 
 install: .venv/installed
 
@@ -49,6 +49,9 @@ test-docs: install
 test-durability: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/store --ignore tests/store/offline tests/sampler/test_machine.py \
 		$(addprefix tests/trainers/,run/recovery collection/test_processes.py)
+
+test-ray: install
+	$(BIN)/pytest -q -m slow $(addprefix tests/trainers/,adapters/test_rllib.py::test_rllib distributed/test_ray.py::test_shards_on_two_nodes)
 
 test-viewer: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/tools/viewer

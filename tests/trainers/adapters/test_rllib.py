@@ -10,6 +10,7 @@ CASES = Path(__file__).with_name("rllib_cases.py")
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 
 
+@pytest.mark.slow
 def test_rllib():
     run_pytest(CASES)
 

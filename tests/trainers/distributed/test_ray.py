@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="nee
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_shards_on_two_nodes():
     assert "1 passed" in run_pytest(HERE / "on_two_nodes.py")
 
