@@ -19,7 +19,7 @@ import pytest
 from tests.test_manual import PAGES
 
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NUMBER = r"-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
+NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?"
 
 
 class Shell:
@@ -88,6 +88,12 @@ def test_shown_output_may_differ_only_in_numbers_and_spacing():
     assert shows(output, "Restored ...\nsteps 5 return 20\n")
     assert not shows(output, "Resumed the run.\n")
     assert not shows(output, "Finished.\nRestored the run.\n")
+
+
+@pytest.mark.parametrize("number", ["17.5", "-3", "1,200", "1,200.25", "1e-05", "2.5e+06"])
+def test_a_comma_after_a_number_is_no_part_of_it(number):
+    assert shows(f"median {number}, max 71", "median 20, max 71")
+    assert not shows(f"median {number} max 71", "median 20, max 71")
 
 
 @pytest.mark.slow
