@@ -10,9 +10,9 @@ from replaystore.store import EpisodeInfo, Store
 from replaystore.store.reading.pieces import Block, scan
 from replaystore.store.reading.running_figures import Moments
 from replaystore.store.store import reader_of
-from replaystore.tools.analysis.filter_language import filter_of_ids
 from replaystore.tools.analysis.findings import time_limit
 from replaystore.tools.analysis.named_columns import NamedColumn, columns_of
+from replaystore.tools.analysis.selecting import filter_of_ids
 from replaystore.tools.terminal.printing import count, number
 
 MOST_DIMENSIONS_LISTED = 1024

@@ -9,15 +9,13 @@ item        = constant | whole ".." whole
 """
 
 import base64
-import copy
-import json
 import logging
 import math
 import operator
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, NoReturn
 
 from replaystore.store.episodes import EpisodeInfo, check_fit
@@ -27,7 +25,6 @@ from replaystore.store.hints import nearest
 MAX_CHARACTERS = 200_000
 MAX_NESTING = 50
 MAX_LISTED = 2_000_000  # numbers that the ranges and packed lists of one filter stand for
-LONGEST_PLAIN_LIST, LONGEST_WRITTEN = 4000, 100_000  # characters; Linux takes 128 KiB in one argument
 ENDINGS = ("terminated", "truncated", "interrupted", "open")
 
 Reader = Callable[[EpisodeInfo], Any]
@@ -58,13 +55,9 @@ class Filter:
     def __init__(self, text: str) -> None:
         self._text, parser = text, _Parser(text, "filter")
         self._test, self._tags = parser.whole_test(), parser.tags
-        self._unseen: dict[str, Reader] | None = None
         self._fitted: set[str] = set()
 
     def __call__(self, episode: EpisodeInfo) -> bool:
-        if self._unseen != {}:
-            unseen = self._tags if self._unseen is None else self._unseen
-            self._unseen = {name: read for name, read in unseen.items() if read(episode) is None}
         return self._test(episode)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,56 +67,28 @@ class Filter:
         return f"Filter({self._text!r})"
 
 
-def unseen_tags(accepts: Filter) -> list[str]:
-    """Each tag that no episode so far has had. A mistyped one passes every `!=`."""
-    return list(accepts._unseen or ())  # noqa: SLF001 (as a method, it would be promised to users)
+def unseen_tags(accepts: Filter, episodes: Iterable[EpisodeInfo]) -> list[str]:
+    """The filter's tags that none of these episodes has, if there are episodes. A mistyped tag passes every `!=`."""
+    unseen, has_episodes = accepts._tags, False  # noqa: SLF001 (as a method, it would be promised to users)
+    for episode in episodes if unseen else ():
+        unseen, has_episodes = {name: read for name, read in unseen.items() if read(episode) is None}, True
+        if not unseen:
+            break
+    return list(unseen) if has_episodes else []
 
 
-def warn_of_unseen_tags(accepts: Filter) -> None:
-    for name in unseen_tags(accepts):
+def warn_of_unseen_tags(accepts: Filter, episodes: Iterable[EpisodeInfo]) -> None:
+    for name in unseen_tags(accepts, episodes):
         logging.getLogger("replaystore").warning("No episode has the tag %s.", name)
 
 
 @check_fit.register
 def _look_for_tags(accepts: Filter, uuids: Collection[str], episodes: Iterable[EpisodeInfo]) -> None:
-    """Only until each tag has been seen. It warns once for a store, though a split makes more samplers."""
-    if not (fitted := accepts._fitted).issuperset(uuids):  # noqa: SLF001
-        fresh = copy.copy(accepts)  # parsed anew, so it has seen no tag
-        for episode in episodes:
-            fresh(episode)
-            fitted.update(uuids)
-            if not unseen_tags(fresh):
-                break
-        warn_of_unseen_tags(fresh)
-
-
-def select_episodes(text: str | None) -> Callable[[list[EpisodeInfo]], list[EpisodeInfo]]:
-    """What an optional --where does to a list. Parsing comes first, so a mistake is refused before any work."""
-    if text is None:
-        return lambda episodes: episodes
-    accepts = Filter(text)
-
-    def select(episodes: list[EpisodeInfo]) -> list[EpisodeInfo]:
-        chosen = list(filter(accepts, episodes))
-        warn_of_unseen_tags(accepts)
-        return chosen
-
-    return select
-
-
-def filter_of_ids(ids: Sequence[int]) -> str | None:
-    """A filter for just these rising ids that fits in an address and on a command line, or None if none does."""
-    if len(ids) > 2 and ids[-1] - ids[0] + 1 == len(ids) <= MAX_LISTED:
-        return f"id in [{ids[0]}..{ids[-1]}]"
-    items: list[str] = []
-    for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0]):
-        adjacent = [id for _, id in run]
-        items += [f"{adjacent[0]}..{adjacent[-1]}"] if len(adjacent) > 2 else map(str, adjacent)
-    text = f"id in [{', '.join(items)}]"
-    if len(text) > LONGEST_PLAIN_LIST:
-        gaps = " ".join(str(after - before) for before, after in pairwise([0, *ids]))
-        text = f'id in packed("{base64.urlsafe_b64encode(zlib.compress(gaps.encode())).decode()}")'
-    return text if len(text) <= LONGEST_WRITTEN and len(ids) <= MAX_LISTED else None
+    """Once for a store that has episodes, though a split makes more samplers."""
+    fitted, rest = accepts._fitted, iter(episodes)  # noqa: SLF001
+    if not fitted.issuperset(uuids) and (first := next(rest, None)):
+        fitted.update(uuids)
+        warn_of_unseen_tags(accepts, chain([first], rest))
 
 
 def parse_field(text: str) -> Reader:
@@ -132,23 +97,6 @@ def parse_field(text: str) -> Reader:
     field = parser.field()
     parser.finish("the end")
     return field.read
-
-
-def sort_episodes(episodes: Iterable[EpisodeInfo], field: str, descending: bool = False) -> list[EpisodeInfo]:
-    """Numbers, then text. Episodes without a value, or with NaN, come last in either direction."""
-    read = parse_field(field)
-    numbers, words, rest = [], [], []
-    for episode in episodes:
-        value = read(episode)
-        if value is None or value != value:
-            rest.append(episode)
-        elif isinstance(value, int | float):
-            numbers.append((value, episode))
-        else:
-            words.append((value if isinstance(value, str) else json.dumps(value), episode))
-    first = operator.itemgetter(0)
-    ordered = sorted(numbers, key=first, reverse=descending) + sorted(words, key=first, reverse=descending)
-    return [episode for _, episode in ordered] + rest
 
 
 def _equal(left: Any, right: Any) -> bool:

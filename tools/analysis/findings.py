@@ -13,7 +13,7 @@ import numpy as np
 
 from replaystore.store import EpisodeInfo
 from replaystore.tools.analysis.episode_measures import NOWHERE, Measures
-from replaystore.tools.analysis.filter_language import filter_of_ids
+from replaystore.tools.analysis.selecting import filter_of_ids
 from replaystore.tools.analysis.store_summary import finished
 
 TITLES = {

@@ -8,7 +8,8 @@ import typer
 from rich import filesize
 
 from replaystore.store.errors import InvalidError
-from replaystore.tools.analysis.filter_language import filter_of_ids, parse_field, select_episodes, sort_episodes
+from replaystore.tools.analysis.filter_language import parse_field
+from replaystore.tools.analysis.selecting import filter_of_ids, select_episodes, sort_episodes
 from replaystore.tools.commands.shared_arguments import Json, Snapshot, Source, Where
 from replaystore.tools.terminal.printing import (
     console,

@@ -8,8 +8,8 @@ import typer
 from replaystore.store.errors import InvalidError, NotFoundError
 from replaystore.tools.analysis import comparison
 from replaystore.tools.analysis.curves import HEADLINE, METRICS_FILE
-from replaystore.tools.analysis.filter_language import select_episodes
 from replaystore.tools.analysis.run_folders import RunFolder, Sources, folder_of, runs_in
+from replaystore.tools.analysis.selecting import select_episodes
 from replaystore.tools.analysis.targets import known_name, open_for_reading
 from replaystore.tools.commands.shared_arguments import Json, Snapshot, Where
 from replaystore.tools.terminal.output_files import file_kind, replacing

@@ -168,9 +168,11 @@ def _added(added: int, total: int, store: str) -> str:
 def _filter(where: str | None) -> Iterator[Callable[["EpisodeInfo"], bool]]:
     """Warns afterwards of what the filter may have let through by mistake."""
     test, marked = None if where is None else Filter(where), 0
+    offered: list[EpisodeInfo] = []
 
     def accepts(episode: "EpisodeInfo") -> bool:
         nonlocal marked
+        offered.append(episode)
         is_chosen = test is None or test(episode)
         marked += is_chosen and is_marked(episode)
         return is_chosen
@@ -179,7 +181,7 @@ def _filter(where: str | None) -> Iterator[Callable[["EpisodeInfo"], bool]]:
         yield accepts
     finally:
         if test:
-            warn_of_unseen_tags(test)
+            warn_of_unseen_tags(test, offered)
     if marked and MARK not in (where or ""):
         included = f"This includes {count(marked, 'episode')} marked for deletion."
         error_console.print(f"warning: {included} --where '{UNMARKED}' leaves such episodes out.", style="yellow")

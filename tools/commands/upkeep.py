@@ -9,7 +9,7 @@ from rich import filesize
 
 from replaystore.store.errors import InvalidError, StateError
 from replaystore.tools.analysis.changes import change_held
-from replaystore.tools.analysis.filter_language import select_episodes
+from replaystore.tools.analysis.selecting import select_episodes
 from replaystore.tools.commands.shared_arguments import Json, Target, Where, Yes
 from replaystore.tools.terminal.amounts import parse_amount
 from replaystore.tools.terminal.printing import (

@@ -9,7 +9,8 @@ import numpy as np
 from replaystore.store import EpisodeInfo, Store
 from replaystore.store.reading.listing import Listing
 from replaystore.store.store import reader_of
-from replaystore.tools.analysis.filter_language import Filter, parse_field, sort_episodes, unseen_tags
+from replaystore.tools.analysis.filter_language import Filter, parse_field, unseen_tags
+from replaystore.tools.analysis.selecting import sort_episodes
 from replaystore.tools.viewer.labels import written
 from replaystore.tools.viewer.memo import Memo
 
@@ -41,8 +42,8 @@ def matching(episodes: list[EpisodeInfo], where: str | None) -> tuple[list[Episo
     if where is None:
         return episodes, []
     accepts = Filter(where)
-    matched = list(filter(accepts, episodes))
-    return matched, [f"No episode has the tag {written(name)}." for name in unseen_tags(accepts)]
+    warnings = [f"No episode has the tag {written(name)}." for name in unseen_tags(accepts, episodes)]
+    return list(filter(accepts, episodes)), warnings
 
 
 class EpisodeLists:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore.store import EpisodeInfo, Store
-from replaystore.tools.analysis.filter_language import ENDINGS, filter_of_ids
+from replaystore.tools.analysis.filter_language import ENDINGS
+from replaystore.tools.analysis.selecting import filter_of_ids
 from replaystore.tools.analysis.series import default_window, histogram, running_mean, thin
 from replaystore.tools.analysis.store_summary import describe_store, finished
 from replaystore.tools.viewer.episode_lists import matching

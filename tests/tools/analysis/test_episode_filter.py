@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from replaystore.sampler import Sampler
 from replaystore.store import InvalidError, Store
 from replaystore.store.offline import export, merge
-from replaystore.tools.analysis.filter_language import Filter, sort_episodes
+from replaystore.tools.analysis.filter_language import Filter
+from replaystore.tools.analysis.selecting import sort_episodes
 
 
 def episode(id, total_reward, ending, tags, seed=None):

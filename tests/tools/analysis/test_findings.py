@@ -14,7 +14,7 @@ from replaystore.store import EpisodeInfo, InvalidError, Store
 from replaystore.tools import Filter
 from replaystore.tools.analysis import episode_measures, findings
 from replaystore.tools.analysis.episode_measures import Measures
-from replaystore.tools.analysis.filter_language import filter_of_ids
+from replaystore.tools.analysis.selecting import filter_of_ids
 from tests.tools import demonstrations
 from tests.tools.demonstrations import PLANTED
 
