@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,12 @@ def is_run(folder: Path) -> bool:
 
 def is_backup(folder: Path) -> bool:
     return any(folder.glob("manifests/*/manifest.jsonl")) and (folder / "objects").is_dir()
+
+
+def check_is_no_backup(folder: Path) -> None:
+    if is_backup(folder):
+        command = f"replaystore restore {shlex.quote(str(folder))} STORE"
+        raise InvalidError(f"{folder} is a backup, so restore it first: {command}")
 
 
 def store_of_run(folder: Path) -> Path | None:

@@ -38,17 +38,41 @@ class Trained:
     def __init__(self, path: Path, algorithm: Named | None, wrappers: Named | Sequence[Named]) -> None:
         self.folder, self.step = run_and_step(path)
         self.record = RunRecord.load(self.folder)
-        self._algorithm = [name_of(algorithm)] if algorithm else []
-        self._wrappers = [name_of(each) for each in ([wrappers] if isinstance(wrappers, str | type) else wrappers)]
         config = self.record.config
-        self._check_named("algorithm", self._algorithm, [config.algorithm])
-        self._check_named("wrapper", self._wrappers, [name_and_arguments(entry)[0] for entry in config.wrappers])
+        self._own = {"algorithm": [config.algorithm], "wrapper": [name_and_arguments(e)[0] for e in config.wrappers]}
+        self._named = {
+            "algorithm": [name_of(algorithm)] if algorithm else [],
+            "wrapper": [name_of(each) for each in ([wrappers] if isinstance(wrappers, str | type) else wrappers)],
+        }
+        for option, named in self._named.items():
+            self._check_named(option, named, self._own[option])
 
     def _check_named(self, option: str, named: list[str], own: list[str]) -> None:
         for name in named:
             if name not in own and not (is_users(name) and _class_in(name) in map(_class_in, filter(is_users, own))):
                 has = ", ".join(own) or "none"
                 raise InvalidError(f"The run in {self.folder} has no {option} {name}. It has {has}.")
+
+    def _untrusted(self, option: str) -> list[str]:
+        """What the run names for this option that would be imported unasked."""
+        config = self.record.config
+        if option == "env":
+            return [config.env] if "env" not in self.record.code and config.env and imports_code(config.env) else []
+        return [name for name in self._own[option] if _trusted(name, self._named[option]) is None]
+
+    def _refuse(self, *options: str) -> NoReturn:
+        """With the flags for all of these options, so that one more try is enough."""
+        own, flags, keywords = [], [], []
+        for option in options:
+            if untrusted := self._untrusted(option):
+                own += untrusted
+                names = [name.replace("__main__:", "MODULE:") for name in untrusted]
+                flags += [f"--{option} {shlex.quote(name)}" for name in names]
+                keywords.append(f"wrappers={names!r}" if option == "wrapper" else f"{option}={names[0]!r}")
+        raise InvalidError(
+            f"This run needs {', '.join(own)}, and importing a module runs its code. If you trust that code, name it "
+            f"yourself: {' '.join(flags)}, or {', '.join(keywords)} from Python."
+        )
 
     @cached_property
     def _checkpoint(self) -> dict[str, Any] | None:
@@ -71,8 +95,8 @@ class Trained:
         if ("network" in record.code) != (network is not None):
             was = "with a network of your own. From Python, pass it as" if network is None else "without a"
             raise InvalidError(f"The run in {self.folder} was trained {was} `network`.")
-        if (name := _trusted(record.config.algorithm, self._algorithm)) is None:
-            _refuse("algorithm", [record.config.algorithm])
+        if (name := _trusted(record.config.algorithm, self._named["algorithm"])) is None:
+            self._refuse("algorithm")
         kind = learner_class(name)
         config = revalidate(record.config, kind.config_class)
         with keeping_random_state():  # the weights that it draws are replaced
@@ -87,9 +111,9 @@ class Trained:
 
     def _with_trusted_wrappers(self) -> Config:
         entries = [name_and_arguments(entry) for entry in self.record.config.wrappers]
-        names = [_trusted(name, self._wrappers) for name, _ in entries]
-        if unnamed := [name for (name, _), trusted in zip(entries, names, strict=True) if trusted is None]:
-            _refuse("wrapper", unnamed)
+        names = [_trusted(name, self._named["wrapper"]) for name, _ in entries]
+        if None in names:
+            self._refuse("algorithm", "wrapper")
         wrappers = [{name: arguments} for name, (_, arguments) in zip(names, entries, strict=True)]
         return self.record.config.model_copy(update={"wrappers": wrappers})
 
@@ -100,11 +124,8 @@ class Trained:
 
     def env_maker(self, env: str | EnvFactory | None) -> EnvMaker:
         record = self.record
-        if env is None and "env" not in record.code and (named := record.config.env) and imports_code(named):
-            raise InvalidError(
-                f"This run's environment is {named}, and making it imports a module, which runs its code. If you trust "
-                f"it, name it yourself: --env {shlex.quote(named)}, or env={named!r} from Python."
-            )
+        if env is None and self._untrusted("env"):
+            self._refuse("env", "algorithm", "wrapper")
         make_env = None if env is None and "env" in record.code else EnvMaker.of(self._with_trusted_wrappers(), env)
         if make_env is None:
             raise InvalidError(
@@ -128,16 +149,6 @@ def _trusted(own: str, named: list[str]) -> str | None:
         return own
     moved = [name for name in named if is_users(name) and _class_in(name) == _class_in(own)]
     return moved[0] if moved else own if is_imported(own) else None
-
-
-def _refuse(option: str, own: list[str]) -> NoReturn:
-    names = [name.replace("__main__:", "MODULE:") for name in own]
-    keyword = f"wrappers={names!r}" if option == "wrapper" else f"algorithm={names[0]!r}"
-    flags = " ".join(f"--{option} {shlex.quote(name)}" for name in names)
-    raise InvalidError(
-        f"This run has the {option} {', '.join(own)}, and importing that runs its code. If you trust it, name it "
-        f"yourself: {flags}, or {keyword} from Python."
-    )
 
 
 def _layout(space: Space) -> list[str]:

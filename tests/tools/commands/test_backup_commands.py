@@ -24,6 +24,16 @@ def test_backup_and_restore(cli, store, tmp_path):
     assert refused.code and "replaces nothing" in " ".join(refused.err.split())
 
 
+@pytest.mark.parametrize("source", ["grid", "grid/seed=0"])
+def test_a_backup_is_not_read_as_offline_files(cli, store, tmp_path, source):
+    (tmp_path / "grid").mkdir()
+    cli("backup", store.path, place := tmp_path / "grid" / "seed=0")
+    for command in (["info"], ["import", tmp_path / "new"]):
+        refusal = cli(command[0], tmp_path / source, *command[1:])
+        assert refusal.code and f"replaystore restore {place} STORE" in " ".join(refusal.err.split())
+    assert not (tmp_path / "new").exists()
+
+
 def test_every_outlasts_an_outage_and_ends_at_ctrl_c(cli, store, tmp_path, monkeypatch, caplog):
     (disk := tmp_path / "disk").mkdir()
 

@@ -93,3 +93,14 @@ def test_nor_is_anything_else_called_that_is_imported_already(cli, options):
     train(small("dqn", "CartPole-v1", steps=1))
     change(**options)
     assert re.search("has no class|is not a subclass", cli("evaluate", "run").err)
+
+
+def test_one_refusal_names_all_that_is_needed(cli):
+    Path("their_classes.py").write_text("from tests.trainers.own_code import Homemade, Novelty")
+    train(small("their_classes:Homemade", "CartPole-v1", steps=30, wrappers=["their_classes:Novelty"]))
+    del sys.modules["their_classes"]
+    change(env=THEIRS)
+    flags = re.search("yourself: (.*), or ", " ".join(cli("evaluate", "run").err.split()))[1]
+    assert not Path("ran").exists() and "their_classes" not in sys.modules
+    assert cli("evaluate", "run", "--episodes", 1, *flags.split()).code == 0
+    del sys.modules["their_classes"]

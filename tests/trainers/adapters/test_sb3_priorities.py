@@ -168,6 +168,7 @@ def test_one_name_has_one_learner_at_a_time():
         ({"alpha": -1}, "alpha"),
         ({"beta": "0.4"}, "beta"),
         ({"priority_set": None}, "must be a name"),
+        ({"replay_buffer_kwargs": {"path": "replay", "alpha": 0.5}}, "give alpha to PrioritizedDQN itself"),
     ],
 )
 def test_bad_options_are_refused_at_once(options, message):

@@ -14,6 +14,7 @@ from replaystore.store import InvalidError
 from replaystore.trainers.adapters.sb3.buffer import StoreReplayBuffer
 
 _RISING = LinearSchedule(0.4, 1.0, end_fraction=1.0)
+_OWN_OPTIONS = {"alpha", "beta", "eps", "priority_set"}
 
 
 def _check_is_a_store(kind: type) -> None:
@@ -62,6 +63,8 @@ class PrioritizedDQN(DQN):
         self._selection()  # refuses bad options before any step is taken
         self.replay_buffer_class = self.replay_buffer_class or StoreReplayBuffer
         _check_is_a_store(self.replay_buffer_class)
+        if self.replay_buffer_class is StoreReplayBuffer and (misplaced := _OWN_OPTIONS & {*self.replay_buffer_kwargs}):
+            raise InvalidError(f"give {', '.join(sorted(misplaced))} to PrioritizedDQN itself, not to its buffer")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")  # this buffer does follow it
             super()._setup_model()
