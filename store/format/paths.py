@@ -36,10 +36,8 @@ def is_backup(folder: Path) -> bool:
     return any(folder.glob("manifests/*/manifest.jsonl")) and (folder / "objects").is_dir()
 
 
-def check_is_no_backup(folder: Path) -> None:
-    if is_backup(folder):
-        command = f"replaystore restore {shlex.quote(str(folder))} STORE"
-        raise InvalidError(f"{folder} is a backup, so restore it first: {command}")
+def restore_advice(backup: Path) -> str:
+    return f"{backup} is a backup, so restore it first: replaystore restore {shlex.quote(str(backup))} STORE"
 
 
 def store_of_run(folder: Path) -> Path | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from replaystore.store import Store
 from replaystore.store.errors import InvalidError, NotFoundError, UnknownKeyError
-from replaystore.store.format.paths import check_is_no_backup, is_run, is_store, near_miss, store_of_run
+from replaystore.store.format.paths import is_backup, is_run, is_store, near_miss, restore_advice, store_of_run
 from replaystore.store.hints import did_you_mean
 from replaystore.tools.terminal.printing import progress
 
@@ -51,7 +51,8 @@ def store_path(source: str) -> Path | None:
         return store_of_run(path)
     if found := next(filter(is_store, (path, path / "store")), None):
         return found
-    check_is_no_backup(path)
+    if is_backup(path):
+        raise InvalidError(restore_advice(path))
     # The offline reader would take a folder of stores for one data set, and copy them all into the cache.
     if inside := _stores_in(path, "*/") or _stores_in(path, "*/*/"):
         raise InvalidError(f"{source} is a folder of stores or runs. Name one of them: {_some(inside, 5)}.")

@@ -1,5 +1,6 @@
 """plot: returns, traces and learning curves as PNG or SVG."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,8 @@ import typer
 from replaystore.store.errors import InvalidError, NotFoundError
 from replaystore.tools.analysis import comparison
 from replaystore.tools.analysis.curves import HEADLINE, METRICS_FILE
+from replaystore.tools.analysis.filter_language import Filter, warn_of_unseen_tags
 from replaystore.tools.analysis.run_folders import RunFolder, Sources, folder_of, runs_in
-from replaystore.tools.analysis.selecting import select_episodes
 from replaystore.tools.analysis.targets import known_name, open_for_reading
 from replaystore.tools.commands.shared_arguments import Json, Snapshot, Where
 from replaystore.tools.terminal.output_files import file_kind, replacing
@@ -92,10 +93,13 @@ def _plot_returns(
     from replaystore.tools.analysis.store_summary import finished
     from replaystore.tools.media import plots
 
-    select, episodes = select_episodes(where), {}
+    accepts, held = None if where is None else Filter(where), {}
     for source in sources:
         with open_for_reading(source, snapshot) as store:
-            episodes[source] = finished(select(store.episodes()))
+            held[source] = store.episodes()
+    if accepts:
+        warn_of_unseen_tags(accepts, chain(*held.values()))
+    episodes = {source: finished(list(filter(accepts, listed))) for source, listed in held.items()}
     if not (total := sum(map(len, episodes.values()))):
         raise InvalidError("No episode matches the filter." if where else "There are no episodes to plot yet.")
     with plots.panels(path, kind, 1) as (axes,):

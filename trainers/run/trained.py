@@ -60,17 +60,20 @@ class Trained:
             return [config.env] if "env" not in self.record.code and config.env and imports_code(config.env) else []
         return [name for name in self._own[option] if _trusted(name, self._named[option]) is None]
 
-    def _refuse(self, *options: str) -> NoReturn:
-        """With the flags for all of these options, so that one more try is enough."""
-        own, flags, keywords = [], [], []
+    def _naming(self, *options: str) -> tuple[list[str], list[str]]:
+        """The flags, and Python's keywords, that would make these options trusted."""
+        flags, keywords = [], []
         for option in options:
-            if untrusted := self._untrusted(option):
-                own += untrusted
-                names = [name.replace("__main__:", "MODULE:") for name in untrusted]
+            if names := [name.replace("__main__:", "MODULE:") for name in dict.fromkeys(self._untrusted(option))]:
                 flags += [f"--{option} {shlex.quote(name)}" for name in names]
                 keywords.append(f"wrappers={names!r}" if option == "wrapper" else f"{option}={names[0]!r}")
+        return flags, keywords
+
+    def _refuse(self, *options: str) -> NoReturn:
+        """For all of these options at once, so that one more try is enough."""
+        flags, keywords = self._naming(*options)
         raise InvalidError(
-            f"This run needs {', '.join(own)}, and importing a module runs its code. If you trust that code, name it "
+            "This run names code of its own, and importing a module runs it. If you trust that code, name it "
             f"yourself: {' '.join(flags)}, or {', '.join(keywords)} from Python."
         )
 
@@ -126,11 +129,13 @@ class Trained:
         record = self.record
         if env is None and self._untrusted("env"):
             self._refuse("env", "algorithm", "wrapper")
-        make_env = None if env is None and "env" in record.code else EnvMaker.of(self._with_trusted_wrappers(), env)
+        is_known = env is not None or (record.config.env is not None and "env" not in record.code)
+        make_env = EnvMaker.of(self._with_trusted_wrappers(), env) if is_known else None
         if make_env is None:
+            flags = " ".join(["--env MODULE:ID", *self._naming("algorithm", "wrapper")[0]])
             raise InvalidError(
                 "This run's configuration does not say how to make its environment. "
-                "Give it as `env`, or on the command line as --env MODULE:ID."
+                f"Give it as `env`. If you trust the run's code, the command line takes {flags}."
             )
         trained_for = record.observation_space, record.action_space
         for name, then, now in zip(("observations", "actions"), trained_for, make_env.spaces(), strict=True):

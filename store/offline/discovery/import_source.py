@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replaystore.store.errors import InvalidError, NotFoundError
-from replaystore.store.format.paths import check_is_no_backup, near_miss, store_of
+from replaystore.store.format.paths import is_backup, near_miss, restore_advice, store_of
 from replaystore.store.offline.decoding.archives import Unpacker
 from replaystore.store.offline.decoding.json_files import natural
 from replaystore.store.offline.decoding.litter import is_litter, visible_children
@@ -107,8 +107,10 @@ class ImportSource:
                 self.passed_over.append(path.name)
         elif dataset := _dataset(path):
             yield from [dataset] if dataset.path != self._exclude else []
+        elif is_backup(path):
+            self.passed_over.append(path.name)
+            self.foreign = self.foreign or restore_advice(path)
         else:
-            check_is_no_backup(path)
             for child in visible_children(path):
                 if not (child.is_symlink() and path.resolve().is_relative_to(child.resolve())):
                     yield from self._walk(child, depth + 1)

@@ -34,6 +34,14 @@ def test_a_backup_is_not_read_as_offline_files(cli, store, tmp_path, source):
     assert not (tmp_path / "new").exists()
 
 
+def test_files_beside_a_backup_are_imported(cli, store, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    cli("export", store.path, folder / "steps.npz"), cli("backup", store.path, folder / "kept")
+    result = cli("import", folder, tmp_path / "new")
+    assert "Added 5 transitions" in result.out
+    assert "no offline data: kept" in " ".join((result.out + result.err).split())
+
+
 def test_every_outlasts_an_outage_and_ends_at_ctrl_c(cli, store, tmp_path, monkeypatch, caplog):
     (disk := tmp_path / "disk").mkdir()
 

@@ -102,5 +102,7 @@ def test_one_refusal_names_all_that_is_needed(cli):
     change(env=THEIRS)
     flags = re.search("yourself: (.*), or ", " ".join(cli("evaluate", "run").err.split()))[1]
     assert not Path("ran").exists() and "their_classes" not in sys.modules
+    change(env=None)
+    assert "--env MODULE:ID --algorithm their_classes:Homemade" in " ".join(cli("evaluate", "run").err.split())
     assert cli("evaluate", "run", "--episodes", 1, *flags.split()).code == 0
     del sys.modules["their_classes"]

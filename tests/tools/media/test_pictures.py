@@ -50,6 +50,15 @@ def test_returns_over_time(cli, vectors, drawn):
         assert picture.format == "PNG"
 
 
+def test_a_tag_is_missed_once_and_only_if_no_source_has_it(cli, vectors):
+    with Store("untagged", Discrete(2), Discrete(2)) as store:
+        store.append_episode([0, 1], [0], [0])
+    for sources in (["vectors", "untagged"], ["untagged", "vectors"]):
+        for tag, warnings in (("run", 0), ("rn", 1)):
+            result = cli("plot", *sources, "--where", f'tags.{tag} != "a"')
+            assert (result.code, result.err.count("No episode has the tag")) == (0, warnings)
+
+
 def test_an_episodes_traces(cli, vectors, drawn):
     stores.prioritize(vectors, "td", {(1, 2): 9.0})
     assert cli("plot", vectors, "--episode", 1, "-o", "new/traces.svg").code == 0
