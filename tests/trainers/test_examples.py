@@ -60,7 +60,7 @@ def test_the_velocities_are_hidden():
 def test_lunarlander_with_its_five_runners_and_its_evaluation_worker():
     pytest.importorskip("Box2D")
     result = train(EXAMPLES / "lunarlander_sac.yaml", ["steps=18100", "evaluation_duration=1"])
-    assert result.metrics["updates"] == 100  # one for each step past `training_starts`
+    assert result.metrics["updates"] == 50  # one for every two steps past `training_starts`
     with Store("runs/lunarlander_sac/store") as store:
         assert {episode.tags["runner"] for episode in store.episodes()} == set(range(5))
         assert len(store.priority_sets()) == 1
