@@ -11,13 +11,16 @@ That layout follows from the batch's `is_first`, which stays on the host, so tha
 """
 
 import copy
+import itertools
 import math
 from collections import defaultdict
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from replaystore.trainers.algorithms.learner import Learner, TensorBatch, UpdateResult
 from replaystore.trainers.config import value_at
@@ -65,6 +68,19 @@ class ActorCritic(StochasticPolicy):
             return super().act(obs, turn)
         output, _, turn.state = self.unroll(obs, turn.state)
         return self.actions.choose(masked(output, turn.action_mask), turn.rng)
+
+
+class _Minibatch(NamedTuple):
+    rows: Tensor  # of the train batch, as (chunks, length)
+    mask: Tensor  # which of them are real, on the host
+    kept: Tensor | None  # the places of those in the flattened rows, if there is padding
+    real: Tensor  # their rows
+    state: Tensor
+    action: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    ceiling: Tensor  # min(A * ratio, A * clipped ratio) is min(A * ratio, A + clip * |A|)
+    value_target: Tensor
 
 
 class PPO(Learner):
@@ -120,61 +136,80 @@ class PPO(Learner):
 
     def _learn(self, batch: TensorBatch, is_first: Tensor) -> UpdateResult:
         config = self.config
-        rows, mask = chunks(is_first, config.model.max_seq_len if config.model.use_lstm else 1)
+        clip, entropy_coeff = value_at(config.clip_param, self.steps), value_at(config.entropy_coeff, self.steps)
         history: dict[str, list[Tensor]] = defaultdict(list)
-        for _ in range(config.num_epochs):
-            order = torch.randperm(len(rows))
-            if config.minibatch_chunks or not config.model.use_lstm:
-                minibatches = order.split(config.minibatch_chunks or config.minibatch_size)
-            else:
-                minibatches = order.tensor_split(min(len(rows), math.ceil(len(batch["t"]) / config.minibatch_size)))
-            for chosen in minibatches:
+        for epoch, minibatches in enumerate(self._epochs(batch, is_first, clip), 1):
+            for minibatch in minibatches:
                 self.check_stop()
-                for name, value in self._step(batch, rows[chosen], mask[chosen]).items():
+                for name, value in self._step(batch, minibatch, entropy_coeff, epoch == config.num_epochs).items():
                     history[name].append(value.detach())
 
-        history["kl"] = history["kl"][-len(minibatches) :]
         stats = {name: torch.stack(values).double().mean() for name, values in history.items()}
         if config.kl_coeff:
             is_high, is_low = stats["kl"] > 2 * config.kl_target, stats["kl"] < config.kl_target / 2
             self.kl_factor *= 1 + 0.5 * is_high - 0.5 * is_low
         return UpdateResult(stats)
 
-    def _step(self, batch: TensorBatch, rows: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        """`rows` and `mask` are on the host."""
-        config, policy, steps = self.config, self.policy, self.steps
-        rows = self.on_device(rows)
-        real = rows.flatten()
-        output, value, _ = policy.unroll(rows_of(batch["obs"], real), batch[STATE].index_select(0, rows[:, 0]))
-        if not mask.all():
-            kept = self.on_device(mask.flatten().nonzero()[:, 0])
-            real, output, value = (each.index_select(0, kept) for each in (real, output, value))
-        output = masked(output, _allowed(batch, real))
+    def _epochs(self, batch: TensorBatch, is_first: Tensor, clip: float) -> Iterator[Iterable[_Minibatch]]:
+        """A minibatch that holds the whole batch is made once, since a new order would change nothing."""
+        config = self.config
+        rows, mask = chunks(is_first, config.model.max_seq_len if config.model.use_lstm else 1)
+        for epoch in range(config.num_epochs):
+            order = torch.randperm(len(rows))
+            if config.minibatch_chunks or not config.model.use_lstm:
+                parts = order.split(config.minibatch_chunks or config.minibatch_size)
+            else:
+                parts = order.tensor_split(min(len(rows), math.ceil(len(batch["t"]) / config.minibatch_size)))
+            minibatches = (self._minibatch(batch, rows[part], mask[part], clip) for part in parts)
+            if len(parts) == 1:
+                yield from itertools.repeat(list(minibatches), config.num_epochs - epoch)
+                return
+            yield minibatches
 
-        old_log_prob, advantage, value_target = (
-            batch[key].index_select(0, real) for key in ("log_prob", "advantage", "value_target")
+    def _minibatch(self, batch: TensorBatch, rows: Tensor, mask: Tensor, clip: float) -> _Minibatch:
+        """`rows` and `mask` are on the host."""
+        rows = self.on_device(rows)
+        kept = None if mask.all() else self.on_device(mask.flatten().nonzero()[:, 0])
+        real = rows.flatten() if kept is None else rows.flatten().index_select(0, kept)
+        action, log_prob, advantage, value_target = (
+            batch[key][real] for key in ("action", "log_prob", "advantage", "value_target")
         )
         if len(real) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        log_ratio = policy.actions.log_prob(output, batch["action"][real]) - old_log_prob
-        ratio, clip = log_ratio.exp(), value_at(config.clip_param, steps)
-        policy_loss = -torch.min(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip)).mean()
-        value_loss = (value - value_target).square()
-        value_loss = (value_loss.clamp(max=config.vf_clip_param) if config.vf_clip_param else value_loss).mean()
-        entropy_coeff = value_at(config.entropy_coeff, steps)
-        with torch.set_grad_enabled(bool(entropy_coeff or config.kl_coeff)):
-            entropy, kl = policy.actions.entropy(output).mean(), (ratio - 1 - log_ratio).mean()
+        state, ceiling = batch[STATE].index_select(0, rows[:, 0]), advantage + clip * advantage.abs()
+        return _Minibatch(rows, mask, kept, real, state, action, log_prob, advantage, ceiling, value_target)
 
-        loss = policy_loss + config.vf_loss_coeff * value_loss
+    def _step(self, batch: TensorBatch, part: _Minibatch, entropy_coeff: float, reports_kl: bool) -> dict[str, Tensor]:
+        config, policy = self.config, self.policy
+        output, value, _ = policy.unroll(rows_of(batch["obs"], part.rows.flatten()), part.state)
+        if part.kept is not None:
+            output, value = output.index_select(0, part.kept), value.index_select(0, part.kept)
+        output = masked(output, _allowed(batch, part.real))
+
+        log_ratio = policy.actions.log_prob(output, part.action) - part.log_prob
+        ratio = log_ratio.exp()
+        policy_loss = -(part.advantage * ratio).clamp_max(part.ceiling).mean()
+        if config.vf_clip_param:
+            value_loss = (value - part.value_target).square().clamp(max=config.vf_clip_param).mean()
+        else:
+            value_loss = functional.mse_loss(value, part.value_target)
+        with torch.set_grad_enabled(bool(entropy_coeff)):
+            entropy = policy.actions.entropy(output).mean()
+        stats = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
+
+        loss = policy_loss.add(value_loss, alpha=config.vf_loss_coeff)
         if entropy_coeff:
             loss = loss - entropy_coeff * entropy
-        if config.kl_coeff:
-            loss = loss + (config.kl_coeff * self.kl_factor.double()).float() * kl
-        stats = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, kl=kl)
+        if config.kl_coeff or reports_kl:
+            kl = (ratio - 1 - log_ratio).mean()
+            if reports_kl:
+                stats["kl"] = kl
+            if config.kl_coeff:
+                loss = loss + (config.kl_coeff * self.kl_factor.double()).float() * kl
         if self.has_extra_loss:
-            minibatch = rows_of(batch, rows if config.model.use_lstm else real)
+            minibatch = rows_of(batch, part.rows if config.model.use_lstm else part.real)
             if config.model.use_lstm:
-                minibatch["mask"] = self.on_device(mask)
+                minibatch["mask"] = self.on_device(part.mask)
             loss = self.with_extra_loss(loss, minibatch, stats)
         self.optimizer.minimize(loss)
         return stats

@@ -7,11 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from replaystore.trainers.networks.products import gains_by_onednn, onednn_affine
+from replaystore.trainers.networks.amd import NumpyTanh, gains_by_numpy, gains_by_onednn, onednn_affine
+
+
+class Tanh(nn.Tanh):
+    """torch's layer, with the faster function where there is one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (as in Dense)
+            if gains_by_numpy(x):
+                return NumpyTanh.apply(x)
+        return x.tanh()
+
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": lambda: nn.ReLU(inplace=True),
-    "tanh": nn.Tanh,
+    "tanh": Tanh,
     "elu": nn.ELU,
     "silu": nn.SiLU,
     "swish": nn.SiLU,

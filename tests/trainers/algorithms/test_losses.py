@@ -80,7 +80,7 @@ def test_ppo_clips_the_ratio_and_the_value_loss():
     ratio, (logits, value, _) = torch.linspace(0.5, 1.5, B), old.policy.unroll(batch["obs"], state)
     log_prob = logits.log_softmax(1)[ROWS, batch["action"]] - ratio.log()
     batch |= dict(recurrent_state=state, advantage=advantage, value_target=target, log_prob=log_prob)
-    stats = learner._step(batch, ROWS[:, None], torch.ones(B, 1, dtype=torch.bool))
+    stats = learner._learn(batch, ROWS >= 0).stats
     advantage = (advantage - advantage.mean()) / advantage.std()
     gain = advantage * torch.where(advantage > 0, ratio.clamp(max=1.1), ratio.clamp(min=0.9))
     assert stats["policy_loss"].item() == pytest.approx(-gain.mean().item(), rel=1e-4)
@@ -98,5 +98,31 @@ def test_ppo_takes_actions_of_a_wide_unsigned_type():
     learner, _, batch = setting("ppo", spaces.Discrete(3))
     batch |= dict(recurrent_state=torch.zeros(B, 0), advantage=torch.randn(B))
     batch |= dict(value_target=torch.randn(B), log_prob=-torch.rand(B))
-    rows = ROWS[:, None], torch.ones(B, 1, dtype=torch.bool)
-    assert learner._step(batch | {"action": batch["action"].to(torch.uint32)}, *rows) == learner._step(batch, *rows)
+    wide = batch | {"action": batch["action"].to(torch.uint32)}
+    torch.testing.assert_close(learner._learn(wide, ROWS >= 0).stats, learner._learn(batch, ROWS >= 0).stats)
+
+
+@pytest.mark.parametrize("size", [B, 5])
+def test_ppos_epochs_end_with_the_weights_of_the_papers_loop(size):
+    options = dict(num_epochs=4, minibatch_size=size, clip_param=0.1, entropy_coeff=0.01, vf_loss_coeff=0.3)
+    learner, old, batch = setting("ppo", spaces.Discrete(3), optimizer="SGD", lr=0.05, grad_clip=None, **options)
+    policy, state = old.policy.requires_grad_(), torch.zeros(B, 0)
+    before = policy(batch["obs"], state).log_softmax(1)[ROWS, batch["action"]].detach() + 0.2 * torch.randn(B)
+    batch |= dict(recurrent_state=state, advantage=torch.randn(B), value_target=torch.randn(B), log_prob=before)
+    with torch.random.fork_rng():
+        stats = learner._learn(batch, ROWS >= 0).stats
+    optimizer = torch.optim.SGD(policy.parameters(), 0.05)
+    for _ in range(4):
+        kl = []
+        for rows in torch.randperm(B).split(size):
+            logits, value, _ = policy.unroll(batch["obs"][rows], state[rows])
+            choice, advantage = torch.distributions.Categorical(logits=logits), batch["advantage"][rows]
+            ratio = (choice.log_prob(batch["action"][rows]) - before[rows]).exp()
+            advantage = (advantage - advantage.mean()) / advantage.std()
+            gain = torch.min(advantage * ratio, advantage * ratio.clamp(0.9, 1.1)) + 0.01 * choice.entropy()
+            optimizer.zero_grad()
+            (0.3 * (value - batch["value_target"][rows]) ** 2 - gain).mean().backward()
+            optimizer.step()
+            kl.append((ratio - 1 - ratio.log()).mean().item())
+    torch.testing.assert_close(learner.policy.state_dict(), policy.state_dict())
+    assert stats["kl"].item() == pytest.approx(sum(kl) / len(kl), rel=1e-4)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 from replaystore.store import InvalidError
 from replaystore.trainers import load_agent, train
@@ -136,7 +135,7 @@ def test_rllibs_names_for_the_model_shape_the_network():
     model = {"fcnet_hiddens": [7], "post_fcnet_hiddens": [6], "post_fcnet_activation": "tanh"}
     train({"algorithm": "dqn", "env": CLOCK, "run_dir": "run", "steps": 1, "model_config": model, "hiddens": [5]})
     layers = [layer for layer in load_agent("run").policy.trunk.modules() if not list(layer.children())][1:]
-    assert [getattr(layer, "out_features", type(layer)) for layer in layers] == [7, nn.ReLU, 6, nn.Tanh, 5, nn.Tanh]
+    assert [getattr(layer, "out_features", str(layer)[:4]) for layer in layers] == [7, "ReLU", 6, "Tanh", 5, "Tanh"]
     read = config(
         DQN + "model: {fcnet_activation: elu}\nmodel_config: {fcnet_hiddens: [3]}", "model_config.fcnet_hiddens=[2]"
     )

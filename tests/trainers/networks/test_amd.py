@@ -1,4 +1,4 @@
-"""oneDNN's product against torch's own, on any processor that has oneDNN."""
+"""oneDNN's product and NumPy's tanh against torch's own, on any processor that has oneDNN."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from gymnasium import spaces
 from torch.autograd import forward_ad
 
 from replaystore.trainers.config.reader import read_trials
-from replaystore.trainers.networks import Blueprint, Critics, Trunk, products
+from replaystore.trainers.networks import Blueprint, Critics, Trunk, amd
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 ROWS = 130
@@ -14,9 +14,9 @@ ROWS = 130
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, multiply = [], products._multiply
-    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: True)
-    monkeypatch.setattr(products, "_multiply", lambda *arguments: made.append(1) or multiply(*arguments))
+    made, multiply = [], amd._multiply
+    monkeypatch.setattr(amd, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(amd, "_multiply", lambda *arguments: made.append(1) or multiply(*arguments))
     return made
 
 
@@ -47,6 +47,19 @@ def test_values_and_derivatives_are_torchs(case, calls, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.testing.assert_close(fast, derivatives(network, network(obs, *rest), obs), rtol=1e-3, atol=1e-4)
     assert not calls
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", [torch.clone, torch.t, lambda x: x[:, ::2], lambda x: x[:1].expand(200, -1)])
+def test_tanh_is_as_exact_as_float32_allows(calls, layout):
+    x = torch.randn(200, 100, generator=torch.Generator().manual_seed(0)) * torch.logspace(-30, 3, 100)
+    x[0, :5] = torch.tensor([0, 1e-42, torch.inf, -torch.inf, torch.nan])
+    x = layout(x).requires_grad_()
+    y = Trunk(blueprint()).layers[1](x)
+    assert "NumpyTanh" in y.grad_fn.name()
+    torch.testing.assert_close(y.double(), x.double().tanh(), rtol=3e-7, atol=1e-38, equal_nan=True)
+    slopes = [torch.autograd.grad(each.sum(), x) for each in (y, x.tanh())]
+    torch.testing.assert_close(*slopes, rtol=0, atol=1e-6, equal_nan=True)
 
 
 def test_no_gradient_is_computed_for_weights_that_want_none(calls):
