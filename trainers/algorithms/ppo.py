@@ -151,7 +151,7 @@ class PPO(Learner):
         return UpdateResult(stats)
 
     def _epochs(self, batch: TensorBatch, is_first: Tensor, clip: float) -> Iterator[Iterable[_Minibatch]]:
-        """A minibatch that holds the whole batch is made once, since a new order would change nothing."""
+        """A minibatch that holds the whole batch is made once, as only a user's loss can depend on its order."""
         config = self.config
         rows, mask = chunks(is_first, config.model.max_seq_len if config.model.use_lstm else 1)
         for epoch in range(config.num_epochs):
@@ -161,7 +161,7 @@ class PPO(Learner):
             else:
                 parts = order.tensor_split(min(len(rows), math.ceil(len(batch["t"]) / config.minibatch_size)))
             minibatches = (self._minibatch(batch, rows[part], mask[part], clip) for part in parts)
-            if len(parts) == 1:
+            if len(parts) == 1 and not self.has_extra_loss:
                 yield from itertools.repeat(list(minibatches), config.num_epochs - epoch)
                 return
             yield minibatches

@@ -32,6 +32,7 @@ def _is_plain_call(x: Tensor) -> bool:
         and _is_amd_with_avx512()
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
+        and not torch._C._len_torch_dispatch_stack()
         and not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
     )
 

@@ -87,6 +87,20 @@ def test_ppo_clips_the_ratio_and_the_value_loss():
     assert stats["value_loss"].item() == pytest.approx(((value - target) ** 2).clamp(max=1).mean().item(), rel=1e-4)
 
 
+def test_a_users_loss_gets_a_new_order_and_its_own_mask_in_each_epoch():
+    model, seen = {"fcnet_hiddens": [8], "use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 2}, []
+    learner, _, batch = setting("ppo", spaces.Discrete(3), num_epochs=4, model=model)
+
+    def loss(minibatch):
+        seen.append((int(minibatch["mask"].sum()), str(minibatch["t"])))
+        minibatch["mask"][:, 0] = False
+        return torch.zeros(())
+
+    learner._hooks.extra_loss = loss
+    learner.update(batch | dict(is_first=ROWS == 0, recurrent_state=torch.zeros(B, learner.policy.state_size)))
+    assert [real for real, _ in seen] == [B] * 4 and len(set(seen)) == 4
+
+
 def test_ppo_divides_rewards_by_the_deviation_of_the_return():
     learner, _, batch = setting("ppo", spaces.Discrete(3), normalize_rewards=True)
     learner.return_moments.count.zero_()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from replaystore.trainers.config.reader import read_trials
 from replaystore.trainers.networks import Blueprint, Critics, Trunk, amd
@@ -106,6 +107,7 @@ def test_what_traces_or_transforms_a_network_gets_torchs_product(calls):
     torch.testing.assert_close(torch.jit.script(layers)(x), expected)
     torch.testing.assert_close(torch.export.export(layers, (x,)).module()(x), expected)
     torch.testing.assert_close(torch.fx.symbolic_trace(layers)(x), expected)
+    torch.testing.assert_close(make_fx(layers)(torch.zeros_like(x))(x), expected)
     torch.testing.assert_close(torch.func.vmap(layers)(x[None])[0], expected)
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(layers(forward_ad.make_dual(x, x))).tangent
