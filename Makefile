@@ -47,8 +47,10 @@ test-docs: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/test_manual.py tests/test_typed_pages.py tests/test_site.py
 
 test-durability: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/store --ignore tests/store/offline tests/sampler/test_machine.py \
-		$(addprefix tests/trainers/,run/recovery collection/test_processes.py)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/store --ignore tests/store/offline tests/test_together.py \
+		$(addprefix tests/sampler/,test_machine.py feeding/test_shared_epochs.py) \
+		$(addprefix tests/trainers/,collection/test_processes.py distributed/test_serving.py) \
+		$(addprefix tests/trainers/run/,recovery test_dead_ends.py test_resume.py)
 
 test-ray: install
 	$(BIN)/pytest -q -m slow $(addprefix tests/trainers/,adapters/test_rllib.py::test_rllib distributed/test_ray.py::test_shards_on_two_nodes)

@@ -238,7 +238,8 @@ def crash_at(step):
     return monitor
 
 
-@pytest.mark.parametrize("name", ["dqn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sac", "ppo"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "sac", "ppo"])
 def test_a_run_with_wrappers_is_redone_moved_and_branched_as_if_unbroken(name, caplog):
     record("demos", config_of(name)["env"], 20, continuous=True)
     train(config_of(name, run_dir="unbroken"))

@@ -181,6 +181,7 @@ def test_the_rank_that_listed_before_a_write_refuses_to_go_on(counting, workers)
     assert len(rewards(late)) == 99
 
 
+@pytest.mark.slow
 def test_a_rank_that_alone_looks_at_a_batch_still_has_as_many_as_the_others(counting):
     store = counting(range(40))
     looker, other = (as_dataset(Sampler(store), 4, epochs=1, rank=rank, world_size=2) for rank in (0, 1))

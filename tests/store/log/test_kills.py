@@ -260,6 +260,7 @@ def test_a_kill_at_each_point_of_creation(tmp_path):
     assert len(existed) > 30 and existed == sorted(existed) and existed[-1] and not existed[0]
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_point_of_recovery(path, small_chunks, no_periodic_sync):
     def crash():
         store = create(path, frames=True, capacity=20)

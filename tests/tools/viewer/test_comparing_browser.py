@@ -29,6 +29,7 @@ def card(page, title):
     return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
 
 
+@pytest.mark.slow
 def test_a_grid_opens_as_means_with_bands_and_each_run_s_episodes_are_reached(viewing, tmp_path):
     with viewing(run_folders.grid(tmp_path / "grid"), "curves") as page:
         means, bands, marks = lines(page, 2)

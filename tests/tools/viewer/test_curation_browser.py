@@ -27,6 +27,7 @@ def press_on(page, id, key):
     page.keyboard.press(key)
 
 
+@pytest.mark.slow
 def test_going_through_episodes_by_keyboard_and_exporting_the_rest(viewing, vectors, cli, tmp_path, monkeypatch):
     with viewing(vectors, "episodes/0?where=not tags.quality", "--edit") as page:
         bar = page.locator("#marks")

@@ -66,6 +66,7 @@ def expect_step(page, step):
     expect(page).to_have_url(re.compile(rf"[?&]t={step}(&|$)"))
 
 
+@pytest.mark.slow
 def test_a_robot_reads_at_a_glance(viewing, tmp_path):
     with viewing(arm(tmp_path / "arm"), "episodes/0?t=19", **SCREEN) as page:
         expect_step(page, 19)

@@ -46,6 +46,7 @@ def test_a_run_that_is_killed_three_times_ends_with_exactly_its_steps():
     assert [line["steps"] for line in lines] == sorted({line["steps"] for line in lines})
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_a_checkpoint_that_resumes_bit_for_bit():
     config = small("dqn", "CartPole-v1", steps=None, rollout_fragment_length=4)
     with training_process(config) as process:
@@ -81,6 +82,7 @@ def test_runners_share_the_steps_exactly_and_play_the_latest_weights():
     assert not any(map(is_running, started_pids()))
 
 
+@pytest.mark.slow
 def test_runners_lag_by_one_update_at_most_and_batches_hold_what_their_environments_gave():
     policies, batches = {}, []
 
@@ -119,6 +121,7 @@ def fuses(count):
     return {"folder": os.path.abspath("fuses")}
 
 
+@pytest.mark.slow
 def test_a_runner_that_dies_is_restarted_and_ppos_batch_is_still_filled():
     sizes = []
     config = small("ppo", env_id(Fatal), env_config=fuses(1), num_env_runners=1, steps=64)
@@ -136,7 +139,8 @@ def test_a_runner_that_keeps_dying_ends_the_run():
         train(small("ppo", env_id(Fatal), env_config=fuses(9), num_env_runners=1))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_no_runner_outlives_its_run(number):
     options = dict(steps=None, num_env_runners=1, rollout_fragment_length=10**9)
     with training_process(small("dqn", env_id(Clock), **options)) as process:

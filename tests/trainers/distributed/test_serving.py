@@ -66,7 +66,10 @@ def play(store, seed, turns, **options):
     return results
 
 
-@pytest.mark.parametrize(("buffer", "turns", "alone"), [(1, 8, False), (5, 12, False), (3, 2, True)])
+@pytest.mark.parametrize(
+    ("buffer", "turns", "alone"),
+    [(3, 2, True), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 8, False), (5, 12, False)])],
+)
 def test_a_server_that_is_killed_again_and_again_stores_each_call_once(tmp_path, buffer, turns, alone):
     """A server that has the store alone recovers it at each start, which begins a new epoch of ids."""
     recovery.compile_kernels()  # once, not in every child

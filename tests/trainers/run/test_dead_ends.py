@@ -124,6 +124,7 @@ def test_a_stored_nan_is_named_with_the_command_that_removes_it(column, options)
     assert train(config).status == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "status"),
     [("python", 128 + signal.SIGTERM), ("compiled code", -signal.SIGKILL)],
@@ -140,6 +141,7 @@ def test_a_second_signal_ends_a_run_whose_environment_hangs(where, status):
     assert steps_in() == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("when", "outcome"), [("stepping", "stopped 1"), ("made", "finished 2")])
 def test_neither_an_echo_nor_signals_that_the_caller_handles_kill_a_slow_run(when, outcome):
     program = f"""

@@ -134,7 +134,7 @@ def test_metrics_have_no_torn_or_repeated_line_after_a_crash():
     assert [(line["training_iteration"], line["steps"]) for line in lines_of()] == [(i, 10 * i) for i in range(1, 11)]
 
 
-@pytest.mark.parametrize(("checkpoint_freq", "runners"), [(0, 0), (2, 0), (2, 1)])
+@pytest.mark.parametrize(("checkpoint_freq", "runners"), [(0, 0), (2, 0), pytest.param(2, 1, marks=pytest.mark.slow)])
 def test_episodes_that_ended_after_the_checkpoint_are_in_the_metrics(checkpoint_freq, runners):
     options = dict(horizon=7, min_sample_timesteps_per_iteration=20, replay_buffer_config={"path": "shared"})
     config = small("dqn", "CartPole-v1", checkpoint_freq=checkpoint_freq, num_env_runners=runners, **options)

@@ -289,10 +289,11 @@ def test_a_redo_that_cannot_be_exact_says_why_and_makes_every_update(algorithm, 
         assert not pins.pin_names(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(dict(algorithm="dqn", rollout_fragment_length=4), marks=pytest.mark.slow),
+        dict(algorithm="dqn", rollout_fragment_length=4),
         dict(algorithm="ppo", train_batch_size=16),
     ],
 )
